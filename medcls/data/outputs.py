@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['contents', 'check_free', 'write_folder']
 
-# %% ../../notebooks/07_outputs.ipynb #2cd7148f
+# %% ../../notebooks/07_outputs.ipynb #2
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -13,11 +13,14 @@ from pathlib import Path
 
 from .files import InputError, atomic
 
-# %% ../../notebooks/07_outputs.ipynb #2cd4cf38
+# %% ../../notebooks/07_outputs.ipynb #5
 def contents(folder: Path) -> dict[str, bool]:
     "The files that medcls wrote in `folder`, and whether each is public."
     index = folder / "contents.json"
-    return json.loads(index.read_text())["medcls"] if index.exists() else {}
+    try:
+        return json.loads(index.read_text())["medcls"] if index.exists() else {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{index} was not written by medcls. Choose another folder.") from error
 
 
 def check_free(folder: Path, names: Iterable[str]) -> None:
@@ -29,7 +32,7 @@ def check_free(folder: Path, names: Iterable[str]) -> None:
                 f"{folder / name} was not written by medcls and would be lost. Choose another folder."
             )
 
-# %% ../../notebooks/07_outputs.ipynb #64b39889
+# %% ../../notebooks/07_outputs.ipynb #7
 def write_folder(folder: Path, files: Mapping[str, bytes], public: Iterable[str] = ()) -> None:
     "Make `files` the contents of `folder`, apart from anything that medcls did not write."
     check_free(folder, files)

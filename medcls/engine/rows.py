@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'progress', 'Rows', 'write_rows', 'decode', 'patches_of', 'reader', 'batches']
 
-# %% ../../notebooks/13_rows.ipynb #383a8147
+# %% ../../notebooks/13_rows.ipynb #2
 import hashlib
 import math
 import os
@@ -26,15 +26,15 @@ from ..data.patches import WHOLE, Grid, cut
 from .cache import Stored, stage, store
 from .devices import device
 
-# %% ../../notebooks/13_rows.ipynb #83215c93
+# %% ../../notebooks/13_rows.ipynb #5
 Item = TypeVar("Item")
 
 
 def progress(items: Iterable[Item], what: str) -> Iterable[Item]:
     "`items`, with a progress bar if they take more than a moment."
-    return tqdm(items, what, delay=3, mininterval=1, leave=False)
+    return tqdm(items, what, delay=3, mininterval=1, leave=False, position=0)
 
-# %% ../../notebooks/13_rows.ipynb #69d795ad
+# %% ../../notebooks/13_rows.ipynb #7
 @dataclass(frozen=True, eq=False)
 class Rows:
     "Some rows of an array in the cache, each a tensor of `shape`."
@@ -64,7 +64,7 @@ class Rows:
         flat = torch.from_numpy(np.asarray(file[self.index])).view(self.dtype)
         return flat.view(-1, *self.shape[1:], self.shape[0]).movedim(-1, 1)
 
-# %% ../../notebooks/13_rows.ipynb #04d797f1
+# %% ../../notebooks/13_rows.ipynb #9
 def write_rows(batches: Iterable[Tensor]) -> Rows:
     "Store batches one after another, in the running stage's folder."
     digests: list[bytes] = []
@@ -82,7 +82,7 @@ def write_rows(batches: Iterable[Tensor]) -> Rows:
     [(shape, dtype)] = kinds
     return Rows(file, shape, dtype, np.arange(len(digests)), np.array(digests, "S16"))
 
-# %% ../../notebooks/13_rows.ipynb #94302a3b
+# %% ../../notebooks/13_rows.ipynb #11
 @stage
 def decode(paths: Sequence[Path], size: int, grid: Grid = WHOLE) -> Rows:
     "The images, or their patches, as uint8 rows of 3 × `size` × `size`."
@@ -98,7 +98,7 @@ def patches_of(rows: Rows, images: Any, grid: Grid) -> Rows:
     "The rows that hold the patches of the images at these positions."
     return rows[np.arange(len(rows)).reshape(-1, math.prod(grid))[images].ravel()]
 
-# %% ../../notebooks/13_rows.ipynb #695b3d22
+# %% ../../notebooks/13_rows.ipynb #15
 def reader(rows: Rows, budget: int | None = None) -> Callable[[Tensor], Tensor]:
     "A function from positions in `rows` to a batch on the device; rows within `budget` bytes stay there."
     if budget is None:

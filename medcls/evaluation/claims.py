@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['MARGIN', 'CLAIM_COLUMNS', 'Claim', 'gain_claim']
 
-# %% ../../notebooks/27_claims.ipynb #f877224c
+# %% ../../notebooks/27_claims.ipynb #2
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# %% ../../notebooks/27_claims.ipynb #4a840088
+# %% ../../notebooks/27_claims.ipynb #4
 MARGIN = 2.0
 CLAIM_COLUMNS = ["claim", "published", "ours", "low", "high", "protocol", "profile", "verdict"]
 
 
 @dataclass(frozen=True)
 class Claim:
-    "A paper's claim beside our estimate, in per cent or points. A gain has a corrected `p`; a level has none."
+    "A paper's claim beside our estimate, in per cent or points. Only a gain has a corrected `p`."
 
     claim: str
     published: float
@@ -31,6 +31,8 @@ class Claim:
 
     def verdict(self, full_scale: bool, same_data: bool = True) -> tuple[str, str]:
         "The verdict and its reason."
+        if math.isnan(self.ours):
+            return "inconclusive", "it cannot be measured on this data"
         if not self.learned:
             return "inconclusive", "a model has not learned"
         if self.p is None and not same_data:

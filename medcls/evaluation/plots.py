@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'STYLE', 'styled', 'Plot', 'panels', 'legend', 'dots', 'spread', 'lines', 'learning_curves', 'confusions',
            'roc_curves', 'reliability', 'picture', 'overlay', 'gallery']
 
-# %% ../../notebooks/24_plots.ipynb #2e6a7831
+# %% ../../notebooks/24_plots.ipynb #2
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 import seaborn as sns
+from cycler import cycler
 from matplotlib.figure import Figure
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import auc, confusion_matrix, roc_curve
@@ -24,10 +25,10 @@ from torch import Tensor
 from ..data.images import Array
 from .predictions import arrays, correct
 
-# %% ../../notebooks/24_plots.ipynb #bfd7a838
+# %% ../../notebooks/24_plots.ipynb #5
 COLOURS = sns.color_palette("colorblind")
 STYLE: Any = {
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,
@@ -66,7 +67,7 @@ def legend(plot: Plot, ax: Any) -> Plot:
     plot.legend(*ax.get_legend_handles_labels(), loc="outside right upper")
     return plot
 
-# %% ../../notebooks/24_plots.ipynb #abb5cdfd
+# %% ../../notebooks/24_plots.ipynb #7
 @styled
 def dots(
     table: pd.DataFrame, value: str, by: str, hue: str | None = None, label: str = "accuracy (%)"
@@ -101,7 +102,7 @@ def spread(table: pd.DataFrame, by: str, hue: str) -> Plot:
 
 @styled
 def lines(table: pd.DataFrame, x: str, ys: Mapping[str, str], hue: str, by: str | None = None) -> Plot:
-    "Each column of `ys` (name: label) against `x`, a line for each `hue` and a column of panels for each `by`."
+    "Each column of `ys` (name: label) against `x`, with a line for each `hue` and panels for each `by`."
     facets = list(table.groupby(by, sort=False)) if by else [("", table)]
     cells = [(y, str(title), rows) for y in ys for title, rows in facets]
     plot, axes = panels(
@@ -123,7 +124,7 @@ def learning_curves(histories: pd.DataFrame, hue: str, by: str | None = None, x:
     ys = {"loss": "training loss", "percent": "validation accuracy (%)"}
     return lines(histories.assign(percent=100 * histories.val_accuracy), x, ys, hue, by)
 
-# %% ../../notebooks/24_plots.ipynb #56af3891
+# %% ../../notebooks/24_plots.ipynb #10
 @styled
 def confusions(tables: Mapping[str, pd.DataFrame], columns: int = 4) -> Plot:
     "A confusion matrix for each table."
@@ -168,7 +169,7 @@ def reliability(tables: Mapping[str, pd.DataFrame]) -> Plot:
     ax.set(xlabel="confidence (%)", ylabel="accuracy (%)")
     return legend(plot, ax)
 
-# %% ../../notebooks/24_plots.ipynb #95ddf44d
+# %% ../../notebooks/24_plots.ipynb #15
 def picture(image: Tensor) -> Array:
     "A channels-first image as matplotlib wants it."
     return image.expand(3, -1, -1).permute(1, 2, 0).numpy(force=True)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PAGE', 'INDEX', 'to_csv', 'Item', 'Report', 'save_report']
 
-# %% ../../notebooks/28_report.ipynb #46ea5649
+# %% ../../notebooks/28_report.ipynb #2
 import base64
+import io
 import json
 import textwrap
 from dataclasses import dataclass, field
@@ -16,58 +17,74 @@ from typing import Any
 
 import jinja2
 import pandas as pd
+from IPython import get_ipython
 from IPython.display import HTML, Image, display
+from pandas.api.types import is_numeric_dtype
+from PIL import Image as Picture
 
 from ..data.outputs import write_folder
 from .plots import Plot, styled
 
-# %% ../../notebooks/28_report.ipynb #cee52caf
+# %% ../../notebooks/28_report.ipynb #5
 def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
     "`table` as a CSV file that is safe to open in a spreadsheet."
-    return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n").encode()
+    safe = table.apply(lambda column: column if is_numeric_dtype(column) else column.map(_as_text))
+    return safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\n").encode()
 
 
 def _to_latex(table: pd.DataFrame, caption: str) -> bytes:
     shown = table.style.hide().format(str, escape="latex", na_rep="").format_index(escape="latex", axis=1)
     return (f"% {' '.join(caption.split())}\n" + shown.to_latex(hrules=True)).encode()
 
-# %% ../../notebooks/28_report.ipynb #ad85c878
+# %% ../../notebooks/28_report.ipynb #8
 PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>{{ r.title }}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; color: #1b1b1b }
-h2 { border-bottom: 2px solid #0173b2; margin-top: 2.5rem } h3 { margin: 2rem 0 .2rem } li { margin: .4rem 0 }
-.scroll { overflow: auto } img { max-width: 100% } small, .caption { color: #555 } dd { overflow-wrap: anywhere }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums } dt { font-weight: 600 }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
+h2 { border-bottom: 2px solid #0173b2; margin-top: 2.5rem } h3 { margin: 2rem 0 .2rem }
+li { margin: .4rem 0 } .scroll { overflow: auto } img { max-width: 100% } .caption { color: #555 }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: left; border-bottom: 1px solid #ddd } th { background: #f2f5f8 }
+dt { font-weight: 600 } dd { overflow-wrap: anywhere }
 </style>
 <h1>{{ r.title }}</h1><p class="caption">{{ r.stamp }}. For research use only.</p>
-<nav>{% for part in ["Findings", "Tables", "Figures", "Provenance"] %}<a href="#{{ part }}">{{ part }}</a>&emsp;{% endfor %}</nav>
+<nav>{% for part in ["Findings", "Tables", "Figures", "Provenance"] %}
+<a href="#{{ part }}">{{ part }}</a>&emsp;{% endfor %}</nav>
 <h2 id="Findings">Findings</h2><ul>{% for finding in r.findings %}<li>{{ finding }}</li>{% endfor %}</ul>
 {% for part in ["Tables", "Figures"] %}<h2 id="{{ part }}">{{ part }}</h2>
 {% for item in r.items if item.kind == part.lower() %}<h3>{{ item.name.replace("_", " ") }}</h3>
-<p class="caption">{{ item.caption }}</p><div class="scroll">{{ item.html | safe }}</div>{% endfor %}{% endfor %}
-<h2 id="Provenance">Provenance</h2>
-<dl>{% for name, value in provenance.items() %}<dt>{{ name }}</dt><dd>{{ value }}</dd>{% endfor %}</dl></html>"""
+<p class="caption">{{ item.caption }}</p><div class="scroll">{{ item.html | safe }}</div>
+{% endfor %}{% endfor %}<h2 id="Provenance">Provenance</h2>
+<dl>{% for name, value in provenance.items() %}<dt>{{ name }}</dt><dd>{{ value }}</dd>{% endfor %}</dl>
+</html>"""
 
 INDEX = """# {{ r.title }}
 
-{{ r.stamp }}. Written by `medcls reproduce`; `provenance.json` has the settings and versions.
+{{ r.stamp }}. Written by medcls; `provenance.json` has the settings and versions.
 
 ## Findings
 
-{% for finding in r.findings %}- {{ finding | e }}
+{% for finding in r.findings %}- {{ finding | replace("<", "&lt;") }}
 {% endfor %}{% for part, kind in [("tables", "csv"), ("figures", "png")] %}
 ## {{ part.title() }}
 
-{% for item in r.items if item.kind == part and item.public %}- [{{ item.name }}]({{ part }}/{{ item.name }}.{{ kind }}): {{ item.caption | e }}
+{% for item in r.items if item.kind == part and item.public -%}
+- [{{ item.name }}]({{ part }}/{{ item.name }}.{{ kind }}): {{ item.caption | replace("<", "&lt;") }}
 {% endfor %}{% endfor %}"""
 
-# %% ../../notebooks/28_report.ipynb #38463e81
+# %% ../../notebooks/28_report.ipynb #10
+def _preview(png: bytes) -> Image:
+    "A small copy for the notebook."
+    picture, file = Picture.open(io.BytesIO(png)).convert("RGB"), io.BytesIO()
+    picture.thumbnail((820, 820))
+    picture.quantize(64, Picture.Quantize.FASTOCTREE).save(file, "png")
+    return Image(file.getvalue())
+
+# %% ../../notebooks/28_report.ipynb #11
 @dataclass(frozen=True)
 class Item:
     "A table or figure, rendered."
@@ -89,15 +106,15 @@ class Report:
     findings: list[str] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
 
-    def finding(self, text: str) -> None:
-        self.findings.append(text)
+    def finding(self, text: str, first: bool = False) -> None:
+        self.findings.insert(0 if first else len(self.findings), text)
         print(textwrap.fill(text, 110))
 
-    def table(self, name: str, table: pd.DataFrame, caption: str, split: str) -> None:
+    def table(self, name: str, table: pd.DataFrame, caption: str, split: str, public: bool = True) -> None:
         table = table.round({c: 4 if c in ("p", "p_holm") else 2 for c in table.select_dtypes("number")})
         caption, html = f"{caption} Split: {split}.", table.to_html(index=False, na_rep="", border=0)
         files = {"csv": to_csv(table), "tex": _to_latex(table, f"{caption} {self.stamp}.")}
-        self._add(Item("tables", name, caption, html, files), HTML(html))
+        self._add(Item("tables", name, caption, html, files, public), HTML(html))
 
     @styled
     def figure(self, name: str, plot: Plot, caption: str, split: str, pixels: bool = False) -> None:
@@ -107,13 +124,14 @@ class Report:
         plot.set_layout_engine("none")  # the PDF keeps the layout just found
         html = f'<img alt="{escape(caption)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         item = Item("figures", name, caption, html, {"png": png, "pdf": plot.render("pdf")}, not pixels)
-        self._add(item, Image(plot.render(dpi=60)))
+        self._add(item, _preview(png))
 
     def _add(self, item: Item, shown: object) -> None:
         self.items = [old for old in self.items if (old.kind, old.name) != (item.kind, item.name)] + [item]
-        display(HTML(f"<p><b>{escape(item.name)}.</b> {escape(item.caption)}</p>"), shown)
+        if get_ipython():
+            display(HTML(f"<p><b>{escape(item.name)}.</b> {escape(item.caption)}</p>"), shown)
 
-# %% ../../notebooks/28_report.ipynb #a4d5c160
+# %% ../../notebooks/28_report.ipynb #13
 def save_report(report: Report, folder: Path, provenance: dict[str, Any], private: dict[str, bytes]) -> Path:
     "Write the report and the extra `private` files; returns the page."
     files = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cae', 'sae', 'AutoencoderSettings', 'shrunk', 'Encoded', 'autoencoding', 'encode']
 
-# %% ../../notebooks/31_autoencoders.ipynb #5c75dfc0
+# %% ../../notebooks/31_autoencoders.ipynb #2
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -20,7 +20,7 @@ from ..engine.rows import Rows, batches, reader, write_rows
 from ..engine.training import Schedule, train
 from .pool import Pool
 
-# %% ../../notebooks/31_autoencoders.ipynb #144adf61
+# %% ../../notebooks/31_autoencoders.ipynb #5
 def cae(channels: int, filters: tuple[int, int]) -> nn.Sequential:
     "A convolutional encoder and decoder, for sizes that are multiples of 4."
 
@@ -37,13 +37,14 @@ def sae(shape: tuple[int, int, int]) -> nn.Sequential:
     "A dense encoder and decoder for images of `shape`."
 
     def stack(widths: list[int]) -> list[nn.Module]:
-        return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
+        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+        return [*layers[:-1]]
 
     widths = [shape[0] * shape[1] * shape[2], 600, 400, 200]
     encoder, decoder = [nn.Flatten(), *stack(widths)], [*stack(widths[::-1]), nn.Unflatten(1, shape)]
     return nn.Sequential(nn.Sequential(*encoder), nn.Sequential(*decoder))
 
-# %% ../../notebooks/31_autoencoders.ipynb #cbebe099
+# %% ../../notebooks/31_autoencoders.ipynb #8
 @dataclass(frozen=True)
 class AutoencoderSettings:
     "The paper's for the brain, unless replaced."
@@ -70,7 +71,7 @@ class Encoded:
     originals: Tensor
     copies: Tensor
 
-# %% ../../notebooks/31_autoencoders.ipynb #394ae16f
+# %% ../../notebooks/31_autoencoders.ipynb #9
 @stage
 def autoencoding(kind: str, pool: Pool, settings: AutoencoderSettings, seed: int) -> Encoded:
     "Train an autoencoder on a pool of the right size, and encode all of it."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reduced', 'clustered', 'k_means', 'Decomposition', 'decompose']
 
-# %% ../../notebooks/36_decomposition.ipynb #3db2f60b
+# %% ../../notebooks/36_decomposition.ipynb #2
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +20,7 @@ from ..engine.rows import Rows
 from ..engine.training import Labelled
 from .reduction import Reduction
 
-# %% ../../notebooks/36_decomposition.ipynb #141a99f0
+# %% ../../notebooks/36_decomposition.ipynb #5
 @stage
 def reduced(features: Rows) -> tuple[Array, Array]:
     "One class's principal components, and the variance that they add up to."
@@ -41,7 +41,7 @@ def clustered(points: Array, clusterer: Any) -> Any:
 def k_means(k: int) -> KMeans:
     return KMeans(k, n_init=10, random_state=0)
 
-# %% ../../notebooks/36_decomposition.ipynb #409674c1
+# %% ../../notebooks/36_decomposition.ipynb #7
 @dataclass(frozen=True, eq=False)
 class Decomposition:
     "Each image's sub-class, each sub-class's parent, and each divided class's fitted clusterer."

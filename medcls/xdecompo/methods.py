@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['METHODS', 'PRETEXT', 'TUNING', 'Method', 'Settings', 'Starts', 'Trial']
 
-# %% ../../notebooks/39_methods.ipynb #dde2eddc
-from dataclasses import dataclass, field
+# %% ../../notebooks/39_methods.ipynb #2
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -30,7 +30,7 @@ from .pseudo_labels import AutoDBSCAN, pseudo_labels
 from .reduction import sample
 from .tuning import assembled, top_of
 
-# %% ../../notebooks/39_methods.ipynb #9ce5dd65
+# %% ../../notebooks/39_methods.ipynb #5
 @dataclass(frozen=True)
 class Method:
     "Where the backbone starts, how the classes are split, and how they are composed again."
@@ -69,7 +69,7 @@ class Settings:
     damping: float = 0.85
     schedule: Schedule = TUNING
 
-# %% ../../notebooks/39_methods.ipynb #2ce42ae9
+# %% ../../notebooks/39_methods.ipynb #7
 @dataclass(frozen=True, eq=False)
 class Starts:
     "The backbones that an `unlabelled` pool gives, and their view of the manifest's images."
@@ -108,13 +108,14 @@ class Starts:
             self._known[start] = done, trunk, embed(done.weights, self.settings.size, trunk, ABOVE_TRUNK)
         return self._known[start]
 
-# %% ../../notebooks/39_methods.ipynb #f06101fd
+# %% ../../notebooks/39_methods.ipynb #9
 @dataclass(frozen=True, eq=False)
 class Trial:
     "Any method, on one split."
 
     starts: Starts
     split: Split
+    epoch_size: int | None = None
 
     @cached_property
     def features(self) -> Labelled:
@@ -146,7 +147,8 @@ class Trial:
         s, rows, parts = self.starts.settings, self._inputs(method, depth), self.decomposition(method)
         build = top_of(self.starts[method.start][0].weights, s.size, depth, parts.parents, rows)
         taught = Labelled(rows[self.split.train.index], parts.labels)
-        return fit(build, taught, labelled(rows, self.split.val), s.schedule, seed)
+        schedule = replace(s.schedule, epoch_size=self.epoch_size)
+        return fit(build, taught, labelled(rows, self.split.val), schedule, seed)
 
     def network(self, method: Method, depth: str) -> Build:
         "Makes the whole tuned network."
