@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['stage_seconds', 'Arguments', 'Result', 'checkout', 'cache_folder', 'versions', 'stage_file', 'Stored', 'store',
-           'stage']
+           'stage', 'cache_sizes', 'prune_cache']
 
-# %% ../../notebooks/12_cache.ipynb #17af4349
+# %% ../../notebooks/12_cache.ipynb #2
 import hashlib
 import inspect
 import json
 import os
 import pickle
+import shutil
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -29,7 +31,7 @@ from ..data.files import atomic
 from .devices import device, precision
 from .fingerprints import fingerprint
 
-# %% ../../notebooks/12_cache.ipynb #4e823e5b
+# %% ../../notebooks/12_cache.ipynb #5
 def checkout() -> Path | None:
     "The repository that this package runs from, if it does."
     root = Path(medcls.__file__).parents[1]
@@ -47,7 +49,7 @@ def versions() -> dict[str, str]:
     "The libraries whose releases can change a result."
     return {name: version(name) for name in ("torch", "timm", "numpy", "scikit-learn", "pillow", "grad-cam")}
 
-# %% ../../notebooks/12_cache.ipynb #db4e4189
+# %% ../../notebooks/12_cache.ipynb #7
 _running: ContextVar[Path | None] = ContextVar("running stage", default=None)
 
 
@@ -81,7 +83,7 @@ def store(name: str, write: Callable[[Path], object]) -> Stored:
             path.relative_to(cache_folder()).as_posix(), hashlib.file_digest(file, "sha256").hexdigest()
         )
 
-# %% ../../notebooks/12_cache.ipynb #0aebb01f
+# %% ../../notebooks/12_cache.ipynb #9
 stage_seconds: dict[Path, float] = {}
 
 
@@ -107,7 +109,7 @@ def _compute(entry: Path, work: Callable[[], object]) -> None:
     with atomic(entry / "seal.json") as draft:
         draft.write_text(json.dumps({"seconds": stage_seconds[entry], "sizes": sizes}))
 
-# %% ../../notebooks/12_cache.ipynb #afa3d758
+# %% ../../notebooks/12_cache.ipynb #11
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -125,6 +127,28 @@ def stage(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         with FileLock(entry.with_suffix(".lock")):
             if not _is_whole(entry):
                 _compute(entry, lambda: function(*args, **kwargs))
+            os.utime(entry)  # when it was last used
             return pickle.loads((entry / "value.pickle").read_bytes())
 
     return cached
+
+# %% ../../notebooks/12_cache.ipynb #17
+def _entries() -> list[Path]:
+    locks = cache_folder().glob(f"*/{'[0-9a-f]' * 32}.lock")
+    return [entry for lock in sorted(locks) if (entry := lock.with_suffix("")).is_dir()]
+
+
+def cache_sizes() -> Counter[str]:
+    "The bytes that each stage holds."
+    sizes = Counter[str]()
+    for entry in _entries():
+        sizes[entry.parent.name] += sum(file.stat().st_size for file in entry.iterdir())
+    return sizes
+
+
+def prune_cache(days: float) -> None:
+    "Remove the entries last used more than `days` ago."
+    for entry in _entries():
+        with FileLock(entry.with_suffix(".lock")):
+            if entry.stat().st_mtime <= time.time() - days * 86400:
+                shutil.rmtree(entry)

@@ -138,9 +138,9 @@ def transfer_results(task: BreastTask) -> pd.DataFrame:
         report.finding(f"Test accuracy (%), split {split}. {levels}. {in_words(rows)}")
     gains = [interval(*row) for row in rows[["gain", "low", "high"]].to_numpy()]
     report.finding(
-        f"Did same-domain transfer help on new patients? {_answer(rows[:2])}: it changed accuracy by {gains[0]} "
-        f"points without augmentation and {gains[1]} with it. Was it better than transfer from photographs? "
-        f"{_answer(rows[2:4])}: {gains[2]} and {gains[3]}.",
+        f"Did same-domain transfer help on new patients? {_answer(rows[:2])}: it changed accuracy by "
+        f"{gains[0]} points without augmentation and {gains[1]} with it. Was it better than transfer from "
+        f"photographs? {_answer(rows[2:4])}: {gains[2]} and {gains[3]}.",
         first=True,
     )
     return rows
@@ -164,11 +164,9 @@ def control_results(task: BreastTask) -> pd.DataFrame:
     report.figure(
         "controls", dots(table, "accuracy", "experiment"), "Experiments and controls, one seed.", split
     )
-    rows = compare(tables, CONTROL_PAIRS)
+    rows, usual = compare(tables, CONTROL_PAIRS), interval(*accuracy(tables["ImageNet"]))
     report.table("control_comparisons", rows, "Paired differences in test accuracy (points).", split)
-    report.finding(
-        f"Controls. A backbone from ImageNet scores {interval(*accuracy(tables['ImageNet']))}%. {in_words(rows)}"
-    )
+    report.finding(f"Controls. The ImageNet backbone scores {usual}%. {in_words(rows)}")
     last, text = rows.to_dict("records")[-1], "Breast: 4b beats a backbone pretrained on ImageNet"
     task.study.claim(gain_claim(text, last, "patient", all_learned(tables, last), np.nan))
     return table

@@ -120,6 +120,6 @@ def patient_results(task: Task) -> pd.DataFrame:
     )
     gap = both.pivot(index="method", columns="protocol", values="accuracy").eval("image - patient")
     task.finding(
-        f"Splitting by image, not by patient, changes accuracy by {gap.min():+.1f} to {gap.max():+.1f} points."
+        f"Splitting by image instead changes accuracy by {gap.min():+.1f} to {gap.max():+.1f} points."
     )
     return runs

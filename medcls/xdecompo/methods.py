@@ -150,13 +150,13 @@ class Trial:
         schedule = replace(s.schedule, epoch_size=self.epoch_size)
         return fit(build, taught, labelled(rows, self.split.val), schedule, seed)
 
-    def network(self, method: Method, depth: str) -> Build:
+    def network(self, method: Method, depth: str, seed: int = 0) -> Build:
         "Makes the whole tuned network."
         return partial(
             assembled,
             self.starts[method.start][0].weights,
             self.starts.settings.size,
-            self.tune(method, depth),
+            self.tune(method, depth, seed),
         )
 
     def predict(self, method: Method, depth: str, seed: int = 0, /, **about: Any) -> pd.DataFrame:

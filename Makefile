@@ -1,0 +1,34 @@
+# Every target installs what it needs into .venv first.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo test lint lab export
+
+demo: .venv/installed
+	medcls reproduce brain
+
+test: .venv/installed
+	MEDCLS_CACHE=$$(mktemp -d) && export MEDCLS_CACHE && trap 'rm -rf "$$MEDCLS_CACHE"' EXIT && \
+		OMP_NUM_THREADS=1 nbdev_test --n_workers 2
+	OMP_NUM_THREADS=1 pytest -q -n 2
+
+lint: .venv/installed
+	ruff check .
+	ruff format --check .
+	mypy medcls
+	before=$$(cat $$(find medcls -name '*.py' | sort) | cksum) && nbdev_export && \
+		[ "$$before" = "$$(cat $$(find medcls -name '*.py' | sort) | cksum)" ] || \
+		{ echo "medcls/ differed from the notebooks, and has been exported again."; exit 1; }
+
+lab: .venv/installed
+	jupyter lab notebooks/index.ipynb
+
+export: .venv/installed
+	ruff format .
+	nbdev_clean
+	nbdev_export
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[lab,dev]'
+	touch $@

@@ -1,0 +1,20 @@
+# From the repository's root: conda env create -f environment.yml
+# pip adds medcls, and whatever else pyproject.toml asks for.
+name: medcls
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch>=2.9
+  - torchvision
+  - timm
+  - scikit-learn
+  - pandas
+  - matplotlib-base
+  - seaborn-base
+  - h5py
+  - jupyterlab
+  - pip
+  - pip:
+      - -e .[dev]

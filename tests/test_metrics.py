@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from medcls.evaluation.metrics import scores
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(3, 6))
+def test_metrics_agree_with_scikit_learn(seed, classes):
+    rng = np.random.default_rng(seed)
+    truth = np.r_[np.arange(classes), rng.integers(classes, size=40)]
+    counts = rng.integers(1, 4, (len(truth), classes))  # many ties
+    p, weights = counts / counts.sum(1, keepdims=True), rng.integers(1, 4, len(truth))
+    ours, called, w = scores(truth, p, weights[None].astype(float)), p.argmax(1), {"sample_weight": weights}
+    tables = metrics.multilabel_confusion_matrix(truth, called, **w)
+    theirs = {
+        "accuracy": metrics.accuracy_score(truth, called, **w),
+        "balanced accuracy": metrics.balanced_accuracy_score(truth, called, **w),
+        "sensitivity": metrics.recall_score(truth, called, average="macro", **w),
+        "specificity": np.mean(tables[:, 0, 0] / tables[:, 0].sum(1)),
+        "F1": metrics.f1_score(truth, called, average="macro", **w),
+        "AUC": metrics.roc_auc_score(truth, p, multi_class="ovr", **w),
+        "Brier score": metrics.brier_score_loss(truth, p, **w),
+    }
+    assert {name: ours[name][0] for name in theirs} == pytest.approx(theirs)

@@ -1,0 +1,98 @@
+"""`medcls reproduce`, through papermill."""
+
+import json
+import shutil
+import signal
+import time
+
+import nbformat
+import pandas as pd
+import psutil
+import pytest
+
+from medcls.data.files import InputError
+from medcls.data.outputs import contents
+from medcls.evaluation.claims import CLAIM_COLUMNS
+from medcls.runner import execute, notebooks, publish
+from medcls.studies.parameters import STUDIES
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["brain", "-p", "epoch", "3"], "takes: profile, data, out"),
+        (["brain", "-p", "epochs", "many"], "valid integer"),
+        (["breast", "-p", "features", "backbone"], "takes:"),
+        (["all", "-p", "size", "-3"], "greater than"),
+        (["brain", "--publish"], "never published"),
+        (["brain", "--data", "."], "phantoms"),
+    ],
+)
+def test_bad_parameters_are_refused(medcls, arguments, message):
+    assert message in medcls("reproduce", *arguments)
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_each_notebook_has_its_parameters_and_defaults(study):
+    [path] = notebooks().glob(f"9?_{study}.ipynb")
+    [cell] = [c for c in nbformat.read(path, 4).cells if "parameters" in c.metadata.get("tags", [])]
+    exec(cell.source, {}, values := {})
+    assert values == STUDIES[study]().model_dump()
+
+
+def test_missing_data_says_how_to_get_it(medcls, tmp_path):
+    message = medcls(
+        "reproduce", "brain", "--profile", "cpu", "--data", tmp_path, "--out", tmp_path / "{a} 'b\""
+    )
+    assert "medcls fetch brain" in message and len(message.splitlines()) == 2
+    assert (tmp_path / "{a} 'b\"" / "executed.ipynb").exists()
+
+
+def test_a_failing_cell_is_a_few_lines(tmp_path):
+    cells = [nbformat.v4.new_code_cell(source) for source in ("x = 0", "1 / x")]
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}}),
+        tmp_path / "a.ipynb",
+    )
+    with pytest.raises(InputError, match=r"^ZeroDivisionError: division by zero\nCell 2 failed.*b\.ipynb$"):
+        execute(tmp_path / "a.ipynb", tmp_path / "b.ipynb", {})
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fresh_cache):
+    command, out = ["reproduce", "breast", "-p", "seeds", "1", "-p", "epochs", "1", "--out"], tmp_path / "run"
+    for how, done in [(signal.SIGINT, 1), (signal.SIGKILL, 3)]:
+        run = spawn(*command, out)
+        wait_until(lambda done=done: len(list(fresh_cache.glob("training/*/seal.json"))) >= done)
+        kernels = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(how)
+        assert run.wait(60) != 0 and kernels
+        wait_until(lambda left=kernels: all(not k.is_running() or k.status() == "zombie" for k in left))
+        assert not (out / "report.html").exists()
+    sealed = {path: path.stat().st_mtime_ns for path in fresh_cache.glob("training/*/seal.json")}
+    assert medcls(*command, out) is None
+    assert all(path.stat().st_mtime_ns == when for path, when in sealed.items())
+
+    page = (out / "report.html").read_text()
+    assert "Synthetic phantoms" in page and "Did same-domain transfer help" in page
+    assert 'src="http' not in page and "<script" not in page
+    assert json.loads((out / "provenance.json").read_text())["settings"]["schedule.epochs"] == 1
+
+    publish(out, "breast", reports := tmp_path / "reports")
+    public = set(contents(reports / "breast"))
+    assert {"tables/table_4.csv", "tables/table_4.tex", "figures/accuracy.pdf"} <= public
+    assert not {"predictions.csv", "report.html", "figures/votes.png", "figures/patches.png"} & public
+    assert not any(str(tmp_path).encode() in (reports / "breast" / name).read_bytes() for name in public)
+    assert list(pd.read_csv(reports / "claims.csv")) == CLAIM_COLUMNS
+
+
+def test_notebooks_are_copied_out_once(medcls, tmp_path):
+    assert medcls("notebooks", tmp_path / "mine") is None and (tmp_path / "mine" / "90_brain.ipynb").exists()
+    assert "exists already" in medcls("notebooks", tmp_path / "mine")
+    shutil.rmtree(tmp_path / "mine")
