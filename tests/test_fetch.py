@@ -83,7 +83,8 @@ def test_brain_through_to_a_study(host, medcls, tmp_path):
     savemat(folds := io.BytesIO(), {"cvind": np.arange(90)[None] % 5 + 1})
     halves = [zipped(dict(list(slices.items())[i : i + 45])) for i in (0, 45)]
     host("brain", {"a.zip": halves[0], "b.zip": halves[1], "cvind.mat": folds.getvalue()})
-    assert medcls("fetch", "brain", "--data", data := tmp_path / "data") is None
+    data = tmp_path / "data"
+    assert medcls("fetch", "brain", "--data", data) is None
 
     manifest = read_manifest(data / "brain")
     assert manifest.patient.nunique() == 30 and manifest.groupby("patient").fold.nunique().max() == 1

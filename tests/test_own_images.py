@@ -85,7 +85,8 @@ def test_too_little_data(medcls, scans, rows, cause, tmp_path):
 def test_fit_keeps_text_as_text_and_patients_private(medcls, quick, tmp_path):
     data = write_phantoms(tmp_path / "da ta", classes=("=1+1", "<i>глиома $x_{$", "NA"), patients=6, images=2)
     before = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
-    assert medcls("fit", data, "--out", out := tmp_path / "model", *quick) is None
+    out = tmp_path / "model"
+    assert medcls("fit", data, "--out", out, *quick) is None
     assert {path: path.stat().st_mtime_ns for path in data.rglob("*")} == before
     assert not any(b"NA-0" in p.read_bytes() or b"NA-2" in p.read_bytes() for p in out.rglob("*.*"))
     assert "research use only" in (out / "MODEL_CARD.md").read_text()
