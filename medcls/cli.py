@@ -220,6 +220,6 @@ def cache(*, prune: float | None = None) -> None:
 
 def main() -> None:
     try:
-        app()
+        app(sys.argv[1:])
     except (InputError, OSError) as error:
         sys.exit(f"medcls: {error}")

@@ -6,14 +6,17 @@
 __all__ = ['notebooks', 'copy_notebooks', 'execute', 'publish', 'reproduce']
 
 # %% ../notebooks/80_runner.ipynb #2
+import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import papermill
+from traitlets.config import Config
 
 import medcls
 from .data.files import InputError, atomic
@@ -42,15 +45,16 @@ def execute(notebook: Path, executed: Path, parameters: Mapping[str, Any]) -> No
     paths = [
         str(path).replace("{", "{{").replace("}", "}}") for path in (notebook, executed)
     ]  # papermill formats them
+    streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr, "progress_bar": False}
     try:
-        papermill.execute_notebook(
-            *paths,
-            dict(parameters),
-            kernel_name="python3",
-            progress_bar=False,
-            stderr_file=sys.stderr,
-            stdout_file=sys.stdout,
-        )
+        with tempfile.TemporaryDirectory() as private:
+            # Other users of the machine could listen to the kernel's outputs on a TCP port.
+            sockets = Config(
+                KernelManager={"transport": "ipc", "ip": f"{private}/k"} if os.name == "posix" else {}
+            )
+            papermill.execute_notebook(
+                *paths, dict(parameters), kernel_name="python3", config=sockets, **streams
+            )
     except papermill.PapermillExecutionError as error:
         cause = error.evalue if error.ename == "InputError" else f"{error.ename}: {error.evalue}"
         raise InputError(
@@ -61,7 +65,7 @@ def execute(notebook: Path, executed: Path, parameters: Mapping[str, Any]) -> No
 def publish(run: Path, study: str, reports: Path) -> None:
     "Copy the public part of the finished `run` to `reports`."
     files = {name: (run / name).read_bytes() for name, public in contents(run).items() if public}
-    write_folder(reports / study, files, files)
+    write_folder(reports / study, "published results", files, files)
     tables = [path for name in STUDIES if (path := reports / name / "tables" / "claims.csv").exists()]
     with atomic(reports / "claims.csv") as draft:
         pd.concat(map(pd.read_csv, tables))[CLAIM_COLUMNS].to_csv(draft, index=False, lineterminator="\n")

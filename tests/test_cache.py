@@ -118,7 +118,7 @@ def test_two_runs_share_one_computation(tmp_path, fresh_cache):
 
 
 def test_a_full_disk_leaves_the_old_folder_whole(tmp_path, monkeypatch):
-    write_folder(tmp_path, {"a": b"old", "b": b"old"})
+    write_folder(tmp_path, "tables", {"a": b"old", "b": b"old"})
     before, write = {path: path.read_bytes() for path in tmp_path.iterdir()}, Path.write_bytes
 
     def filling(path, data):
@@ -128,7 +128,7 @@ def test_a_full_disk_leaves_the_old_folder_whole(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", filling)
     with pytest.raises(OSError, match="No space"):
-        write_folder(tmp_path, {"a": b"new", "b": b"too long"})
+        write_folder(tmp_path, "tables", {"a": b"new", "b": b"too long"})
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -14,30 +14,36 @@ from pathlib import Path
 from .files import InputError, atomic
 
 # %% ../../notebooks/07_outputs.ipynb #5
+def _index(folder: Path) -> tuple[str, dict[str, bool]]:
+    if not (file := folder / "contents.json").exists():
+        return "", {}
+    try:
+        index = json.loads(file.read_text())
+        return index["kind"], index["medcls"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} was not written by medcls. Choose another folder.") from error
+
+
 def contents(folder: Path) -> dict[str, bool]:
     "The files that medcls wrote in `folder`, and whether each is public."
-    index = folder / "contents.json"
-    try:
-        return json.loads(index.read_text())["medcls"] if index.exists() else {}
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{index} was not written by medcls. Choose another folder.") from error
+    return _index(folder)[1]
 
 
-def check_free(folder: Path, names: Iterable[str]) -> None:
-    "Refuse if one of these names is taken by a file of the user's."
-    ours = contents(folder)
+def check_free(folder: Path, kind: str, names: Iterable[str]) -> None:
+    "Refuse if `folder` holds another `kind` of result, or if a file of the user's has one of these names."
+    held, ours = _index(folder)
+    if held != kind and any((folder / name).exists() for name in ours):
+        raise InputError(f"{folder} holds {held}, which would be lost. Choose another folder.")
     for name in names:
         if name not in ours and (folder / name).exists():
-            raise InputError(
-                f"{folder / name} was not written by medcls and would be lost. Choose another folder."
-            )
+            raise InputError(f"{folder / name} is not from medcls and would be lost. Choose another folder.")
 
 # %% ../../notebooks/07_outputs.ipynb #7
-def write_folder(folder: Path, files: Mapping[str, bytes], public: Iterable[str] = ()) -> None:
+def write_folder(folder: Path, kind: str, files: Mapping[str, bytes], public: Iterable[str] = ()) -> None:
     "Make `files` the contents of `folder`, apart from anything that medcls did not write."
-    check_free(folder, files)
+    check_free(folder, kind, files)
     stale, shared = contents(folder).keys() - files.keys(), set(public)
-    index = json.dumps({"medcls": {name: name in shared for name in files}}, indent=1).encode()
+    index = json.dumps({"kind": kind, "medcls": {name: name in shared for name in files}}, indent=1).encode()
     with ExitStack() as drafts:  # renames in reverse order, so the list is in place first
         for name, data in {**files, "contents.json": index}.items():
             drafts.enter_context(atomic(folder / name)).write_bytes(data)

@@ -6,6 +6,7 @@
 __all__ = ['Grid', 'WHOLE', 'TWELVE', 'cut', 'join', 'vote']
 
 # %% ../../notebooks/06_patches.ipynb #ebff9a09
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 

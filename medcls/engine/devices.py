@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Module', 'device', 'precision', 'autocast', 'place', 'seeded', 'hardware']
 
-# %% ../../notebooks/10_devices.ipynb #7f308c8d
+# %% ../../notebooks/10_devices.ipynb #2
 import ctypes
 import os
 import platform
@@ -20,13 +20,13 @@ from torch import nn
 
 from ..data.files import InputError
 
-# %% ../../notebooks/10_devices.ipynb #6c20388e
+# %% ../../notebooks/10_devices.ipynb #5
 def device() -> torch.device:
     "Where networks run."
     best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     return torch.device(os.environ.get("MEDCLS_DEVICE", best))
 
-# %% ../../notebooks/10_devices.ipynb #ea39e02d
+# %% ../../notebooks/10_devices.ipynb #7
 def precision() -> torch.dtype:
     "The number format of the networks' arithmetic."
     if name := os.environ.get("MEDCLS_PRECISION"):
@@ -44,7 +44,7 @@ def autocast() -> torch.autocast:
     "A block whose convolutions and matrix products run in `precision()`."
     return torch.autocast(device().type, torch.bfloat16, enabled=precision() == torch.bfloat16)
 
-# %% ../../notebooks/10_devices.ipynb #4183075e
+# %% ../../notebooks/10_devices.ipynb #9
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -57,7 +57,7 @@ def place(model: Module) -> Module:
     layout = torch.contiguous_format if device().type == "mps" else torch.channels_last
     return model.to(device(), memory_format=layout)  # type: ignore[call-overload]
 
-# %% ../../notebooks/10_devices.ipynb #d760c6cc
+# %% ../../notebooks/10_devices.ipynb #12
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     "A block with its own random numbers."
@@ -66,7 +66,7 @@ def seeded(seed: int) -> Iterator[None]:
         torch.manual_seed(seed)
         yield
 
-# %% ../../notebooks/10_devices.ipynb #a1548788
+# %% ../../notebooks/10_devices.ipynb #15
 def hardware() -> str:
     "The processor and precision in use, in a few words."
     if device().type == "cuda":
@@ -74,6 +74,6 @@ def hardware() -> str:
     else:
         info = Path("/proc/cpuinfo")
         model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-        where = "MPS" if device().type == "mps" else f"{torch.get_num_threads()} threads"
+        where = "MPS" if device().type == "mps" else f"{torch.get_num_threads()}-thread CPU"
         name = f"{model[1] if model else platform.machine()}, {where}"
     return f"{name}, {str(precision()).removeprefix('torch.')}"

@@ -59,9 +59,7 @@ def in_words(rows: pd.DataFrame) -> str:
     ]
     if len(rest := rows.drop(clear.index)):
         span = f"{rest.gain.min():+.1f}" + (f" to {rest.gain.max():+.1f}" if len(rest) > 1 else "")
-        said.append(
-            f"{len(rest)} of {len(rows)} paired comparisons show no clear difference ({span} points)."
-        )
+        said.append(f"{len(rest)} of {len(rows)} corrected tests show no clear difference ({span} points).")
     return " ".join(said)
 
 # %% ../../notebooks/23_comparisons.ipynb #15

@@ -18,6 +18,7 @@ import pandas as pd
 import seaborn as sns
 from cycler import cycler
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import auc, confusion_matrix, roc_curve
 from torch import Tensor
@@ -58,13 +59,16 @@ def panels(
     "A figure with one titled axis of `size` inches for each title."
     columns = min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
-    plot = Plot(figsize=(max(6.4, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
+    plot = Plot(
+        figsize=(max(6.4, size[0] * columns), size[1] * rows + 0.4),
+        layout=ConstrainedLayoutEngine(h_pad=0.07, w_pad=0.07),
+    )
     return plot, [plot.add_subplot(rows, columns, i + 1, title=title) for i, title in enumerate(titles)]
 
 
-def legend(plot: Plot, ax: Any) -> Plot:
+def legend(plot: Plot, ax: Any, title: str | None = None) -> Plot:
     "Put the legend of `ax` beside the figure, where it covers nothing."
-    plot.legend(*ax.get_legend_handles_labels(), loc="outside right upper")
+    plot.legend(*ax.get_legend_handles_labels(), loc="outside right upper", title=title)
     return plot
 
 # %% ../../notebooks/24_plots.ipynb #7
@@ -82,8 +86,8 @@ def dots(
     if table.low.min() < 0:
         ax.axvline(0, color="grey", linewidth=0.8)
     ax.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
-    ax.set(xlabel=f"{label}, with 95% interval")
-    return legend(plot, ax) if hue else plot
+    ax.set(xlabel=f"{label}, with 95% interval", ylabel=by)
+    return legend(plot, ax, hue) if hue else plot
 
 
 @styled
@@ -96,7 +100,7 @@ def spread(table: pd.DataFrame, by: str, hue: str) -> Plot:
     ax.set(
         yticks=range(table[by].nunique()), yticklabels=table[by].unique(), xlabel="accuracy of one run (%)"
     )
-    ax.invert_yaxis()
+    ax.set(ylabel=by, ylim=(table[by].nunique() - 0.5, -0.5))
     return legend(plot, ax)
 
 
@@ -116,7 +120,7 @@ def lines(table: pd.DataFrame, x: str, ys: Mapping[str, str], hue: str, by: str 
                 ax.fill_between(line[x], line.low, line.high, color=COLOURS[i % 6], alpha=0.1, linewidth=0)
         ax.set(xlabel=x, ylabel=ys[y])
         ax.xaxis.set_major_locator(mpl.ticker.MaxNLocator(6, integer=True))
-    return legend(plot, axes[0])
+    return legend(plot, axes[0], hue)
 
 
 def learning_curves(histories: pd.DataFrame, hue: str, by: str | None = None, x: str = "epoch") -> Plot:

@@ -56,7 +56,7 @@ def _mistakes(report: Report, table: pd.DataFrame, split: str) -> None:
 def assess(title: str, table: pd.DataFrame, split: str, notes: list[str]) -> tuple[Report, dict[str, Any]]:
     "The report on these predictions, and their metrics in per cent."
     report = Report(title, f"{len(table):,} images of your own data; {hardware()}")
-    report.finding(f"Accuracy is {interval(*accuracy(table))}% with its 95% interval. The split is {split}.")
+    report.finding(f"Accuracy (%): {interval(*accuracy(table))}. The split is {split}.")
     report.findings += notes
     overall, tables = metric_intervals(table).drop(columns="class"), {"model": table}
     report.table("metrics", overall, "In per cent, with 95% intervals that resample patients.", split)

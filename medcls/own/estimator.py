@@ -24,7 +24,7 @@ from ..data.outputs import check_free, write_folder
 from ..evaluation.plots import learning_curves
 from ..evaluation.predictions import prediction_table
 from ..evaluation.provenance import provenance
-from ..evaluation.report import Report, save_report
+from ..evaluation.report import REPORT_FILES, Report, save_report
 from .assessment import assess, seen_before
 from .audit import inspect, require_readable, summary
 from .fitters import Fitted, Options, fit_method
@@ -74,7 +74,7 @@ def check_model_folder(folder: Path, overwrite: bool) -> None:
     "Refuse a folder where saving would lose something."
     if (folder / "model.json").exists() and not overwrite:
         raise InputError(f"{folder} holds a model already. Choose another folder, or ask to overwrite it.")
-    check_free(folder, ["model.json", "model.safetensors", "MODEL_CARD.md", "README.md", "report.html"])
+    check_free(folder, "a model", ["model.json", "model.safetensors", "MODEL_CARD.md", *REPORT_FILES])
 
 # %% ../../notebooks/58_estimator.ipynb #7
 class Predictor:
@@ -138,7 +138,7 @@ def _fit_report(
         f"A model's results on its {kind}", table, about, [*data.notes, summary(data.problems)]
     )
     report.table("split", split.counts(), "Images of each class.", split.protocol)
-    curves = learning_curves(history.assign(name="model"), "name", x="steps")
+    curves = learning_curves(history.assign(run="this model"), "run", x="steps")
     report.figure("learning", curves, "Training.", split.protocol)
     return report, metrics, table
 
@@ -183,9 +183,13 @@ class ImageClassifier(Predictor, BaseEstimator):
         card, report = self.model_.card, getattr(self, "report_", None)
         files = model_files(self.model_) | {"MODEL_CARD.md": model_card(card, report)}
         if report is None:
-            return write_folder(Path(folder), files)
+            return write_folder(Path(folder), "a model", files)
         save_report(
-            replace(report, items=[i for i in report.items if i.public]), Path(folder), card.provenance, files
+            replace(report, items=[i for i in report.items if i.public]),
+            Path(folder),
+            "a model",
+            card.provenance,
+            files,
         )
 
     @classmethod

@@ -92,9 +92,11 @@ def preference_sweep(task: Task) -> pd.DataFrame:
         "preference", table, "XDecompo at depth FC (%), and its mean number of sub-classes.", task.protocol
     )
     named = table.assign(
-        name=[f"penalty {row.penalty}: {row.subclasses:.1f} sub-classes" for row in table.itertuples()]
+        penalty=[f"{row.penalty} ({row.subclasses:.1f} sub-classes)" for row in table.itertuples()]
     )
-    task.figure("preference", dots(named, "accuracy", "name"), "A sweep of AP's preference.", task.protocol)
+    task.figure(
+        "preference", dots(named, "accuracy", "penalty"), "A sweep of AP's preference.", task.protocol
+    )
     return table
 
 # %% ../../notebooks/68_ablations.ipynb #11
@@ -112,7 +114,7 @@ def scarce(trial: Trial, percent: int) -> Trial:
 
 
 def label_efficiency(task: Task) -> None:
-    rows, gains, x = [], {}, "patients labelled (%)"
+    rows, gains, x = [], dict[str, pd.DataFrame](), "patients labelled (%)"
     for percent in SHARES[::2] if task.study.smoke else SHARES:
         trials = [scarce(trial, percent) for trial in task.headline]
         tables, images = (

@@ -43,16 +43,20 @@ def show_learning(task: BreastTask) -> None:
     groups = [("experiments", p, EXPERIMENTS) for p in PROTOCOLS] + [("controls", "patient", CONTROLS)]
     for kind, protocol, chosen in groups:
         runs = [
-            transfer.train(how, task.splits[protocol]).history.assign(name=n) for n, how in chosen.items()
+            transfer.train(how, task.splits[protocol]).history.assign(experiment=n)
+            for n, how in chosen.items()
         ]
-        plot, caption = learning_curves(pd.concat(runs), "name", x="steps"), f"The {kind}, scored on patches."
+        plot, caption = (
+            learning_curves(pd.concat(runs), "experiment", x="steps"),
+            f"The {kind}, scored on patches.",
+        )
         report.figure(f"learning_{kind}_by_{protocol}", plot, caption, PROTOCOLS[protocol])
     runs = [
-        transfer.pretrain(how).history.assign(name=n)
+        transfer.pretrain(how).history.assign(experiment=n)
         for n, how in everything.items()
         if how.source in SOURCES
     ]
-    plot = learning_curves(pd.concat(runs), "name", x="steps")
+    plot = learning_curves(pd.concat(runs), "experiment", x="steps")
     report.figure(
         "learning_sources", plot, "Pretraining on each experiment's source.", "a tenth of each source"
     )

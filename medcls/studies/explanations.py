@@ -130,9 +130,9 @@ def model_checks(task: Task, images: int = 60) -> pd.DataFrame:
 
     for name, method in METHODS.items():
         network = trial.network(method, depth)
-        for source, what in [(name, "hottest"), ("random", "random")]:
+        for source, what in [(name, "the hottest"), ("random", "a random")]:
             falls = faithfulness(network, chosen.rows, maps[source][torch.tensor(at)], chosen.labels)
-            add(name, f"fall in probability without the {what} fifth", falls, test.iloc[at])
+            add(name, f"fall in probability without {what} fifth", falls, test.iloc[at])
         for neck, what in [(False, "head"), (True, "head and last block")]:
             after = _maps(trial, method, partial(randomised, network, neck))
             add(name, f"rank correlation with a random {what}", rank_correlation(maps[name], after), test)

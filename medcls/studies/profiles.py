@@ -41,9 +41,14 @@ def _scaled(
 
 
 def _smoke(paper: Settings, size: int) -> Settings:
-    small = _scaled(paper, size, pool=240, pretext_size=32, min_points=5, epochs=6)
-    autoencoder, schedule = replace(small.autoencoder, size=16), replace(small.schedule, batch=16)
-    return replace(small, backbone="resnet18.a1_in1k", autoencoder=autoencoder, schedule=schedule)
+    small = _scaled(paper, size, pool=600, pretext_size=48, min_points=15, epochs=6)
+    return replace(
+        small,
+        backbone="resnet18.a1_in1k",
+        autoencoder=replace(small.autoencoder, size=24),
+        pretext=replace(small.pretext, epochs=3, batch=16, lr=3e-3),
+        schedule=replace(small.schedule, batch=16),
+    )
 
 
 _BRAIN, _CRC = (
@@ -57,7 +62,7 @@ _BRAIN, _CRC = (
     ),
 )
 PROFILES = {
-    "brain": {"paper": _BRAIN, "cpu": _scaled(_BRAIN, 160, 5_060, 128, 20, 15), "smoke": _smoke(_BRAIN, 96)},
+    "brain": {"paper": _BRAIN, "cpu": _scaled(_BRAIN, 160, 5_060, 128, 20, 15), "smoke": _smoke(_BRAIN, 160)},
     "crc": {"paper": _CRC, "cpu": _scaled(_CRC, 96, 1_000, 96, 10, 10), "smoke": _smoke(_CRC, 64)},
 }
 
@@ -71,7 +76,7 @@ def brain_task(parameters: Parameters) -> Task:
     study = Study("XDecompo on brain MRI", "Brain MRI (Cheng et al. 2015)", parameters, PROFILES["brain"])
     if study.smoke:
         write_phantoms(study.root / "brain")
-        write_phantoms(study.root / "brain-unlabelled", patients=8, images=1, seed=1)
+        write_phantoms(study.root / "brain-unlabelled", patients=12, images=4, seed=1)
     manifest = read_manifest(study.folder("brain"))
     starts = Starts(manifest, image_files(study.folder("brain-unlabelled")), study.settings)
     image = Trial(starts, split_by_image(manifest, val=0.2, test=0.2))

@@ -21,7 +21,7 @@ from ..engine.devices import hardware
 from ..engine.jobs import Cluster
 from ..evaluation.claims import CLAIM_COLUMNS, Claim
 from ..evaluation.provenance import flatten, provenance
-from ..evaluation.report import Report, save_report, to_csv
+from ..evaluation.report import REPORT_FILES, Report, save_report, to_csv
 from .parameters import Parameters
 
 # %% ../../notebooks/61_study.ipynb #5
@@ -57,7 +57,8 @@ class Study:
     ) -> None:
         self.parameters, self.profile, self.started = parameters, parameters.profile, time.perf_counter()
         self.smoke, self.out = self.profile == "smoke", Path(parameters.out or ".")
-        check_free(self.out, ["README.md", "report.html", "provenance.json", "predictions.csv"])
+        self.kind = f"the {self.profile} results of '{title}'"
+        check_free(self.out, self.kind, REPORT_FILES)
         self._phantoms = tempfile.TemporaryDirectory()
         self.root, self.same_data = parameters.data or Path(self._phantoms.name), same_data and not self.smoke
         self.settings = with_parameters(profiles[self.profile], parameters)
@@ -99,4 +100,4 @@ def finish(study: Study, manifest: pd.DataFrame) -> None:
     saved = pd.concat(study.predictions, names=["analysis"]).reset_index(level=0)
     settings = {"profile": study.profile, "seeds": study.seeds, **asdict(study.settings)}
     record = provenance(settings, manifest, study.started)
-    save_report(report, study.out, record, {"predictions.csv": to_csv(saved.round(5))})
+    save_report(report, study.out, study.kind, record, {"predictions.csv": to_csv(saved.round(5))})

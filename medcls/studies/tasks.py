@@ -20,7 +20,11 @@ from .study import Study
 from ..xdecompo.methods import Method, Trial
 
 # %% ../../notebooks/63_tasks.ipynb #5
-SPLIT_NAMES = {"image": "by image, as in the paper", "patient": "cross-validation by patient"}
+SPLIT_NAMES = {
+    "image": "by image, as in the paper",
+    "patient": "by patient, cross-validated",
+    "both": "by image and by patient",
+}
 Tables = dict[str, pd.DataFrame]
 
 
@@ -98,4 +102,4 @@ def only(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
 def narrowed(trial: Trial, classes: Sequence[str]) -> Trial:
     split = trial.split
     parts = {name: only(getattr(split, name), classes) for name in ("train", "val", "test")}
-    return Trial(trial.starts, replace(split, **parts))  # type: ignore[arg-type]
+    return Trial(trial.starts, replace(split, **parts))
