@@ -65,7 +65,7 @@ class Cluster:
         try:
             import submitit
         except ImportError as error:
-            raise InputError("Jobs need submitit: pip install 'medcls[cluster]'.") from error
+            raise InputError("Jobs need submitit: `pip install submitit`.") from error
         gpus, logs = torch.cuda.device_count() if device().type == "cuda" else 0, cache_folder() / "logs"
         shares = [Share(calls[i::n], _machine(), {"MEDCLS_CACHE": str(cache_folder())}) for i in range(n)]
         executor = submitit.AutoExecutor(logs, cluster="slurm" if self.slurm else "local")

@@ -125,7 +125,7 @@ def export_onnx(model: Model, file: Path) -> None:
     try:
         program = torch.onnx.export(plain, (example,), dynamic_shapes=({0: "N"},), verbose=False, **names)  # type: ignore[arg-type]
     except ImportError as error:
-        raise InputError("Export needs ONNX: pip install 'medcls[onnx]'.") from error
+        raise InputError("Export needs ONNX: `pip install onnx onnxscript`.") from error
     assert program is not None
     program.model.metadata_props["card"] = model.card.model_dump_json(include={"classes", "size", "grid"})
     with atomic(file) as draft:
