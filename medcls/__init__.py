@@ -6,12 +6,16 @@
 __all__ = []
 
 # %% ../notebooks/83_package.ipynb #2
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from medcls.own.estimator import ImageClassifier as ImageClassifier
 
 # %% ../notebooks/83_package.ipynb #4
+warnings.filterwarnings("ignore", "IProgress not found")  # our progress bars are text, and need no widgets
+
+
 def __getattr__(name: str) -> Any:
     if name != "ImageClassifier":
         raise AttributeError(f"module 'medcls' has no attribute {name!r}")

@@ -58,7 +58,7 @@ def in_words(rows: pd.DataFrame) -> str:
         for row in clear.to_dict("records")
     ]
     if len(rest := rows.drop(clear.index)):
-        span = f"{rest.gain.min():+.1f}" + (f" to {rest.gain.max():+.1f}" if len(rest) > 1 else "")
+        span = " to ".join(dict.fromkeys(f"{gain:+z.1f}" for gain in (rest.gain.min(), rest.gain.max())))
         said.append(f"{len(rest)} of {len(rows)} corrected tests show no clear difference ({span} points).")
     return " ".join(said)
 

@@ -44,7 +44,7 @@ def k_distances(clusterers: dict[str, AutoDBSCAN]) -> Plot:
             found.sweep_.set_index(["dimensions", "at"]),
         )
         ax.plot(np.linspace(0, 100, len(curve)), curve, label="k-distance")
-        ax.axhline(found.best_.eps, color="black", label="chosen Eps")
+        ax.axhline(found.best_.eps if found.n_clusters_ else np.nan, color="black", label="chosen Eps")
         ax.axhline(tried.eps[found.best_.dimensions, "knee"], color="grey", linestyle="--", label="the knee")
         ax.set(xlabel="images, sorted (%)", ylabel=f"distance to neighbour {found.min_samples_}")
     return legend(plot, axes[0])
@@ -52,12 +52,13 @@ def k_distances(clusterers: dict[str, AutoDBSCAN]) -> Plot:
 # %% ../../notebooks/65_pretext_results.ipynb #7
 def _pretext_row(task: Task, kind: str, found: AutoDBSCAN) -> dict[str, object]:
     done, (eps, labels, accuracy) = task.image.starts[kind][0], task.published.pretext[kind]
+    best = found.best_ if found.n_clusters_ else pd.Series(np.nan, found.best_.index)
     return {
         "autoencoder": kind.upper(),
-        "components": found.best_.dimensions,
-        "Eps": found.best_.eps,
         "labels": found.n_clusters_,
-        "noise (%)": 100 * found.best_.noise,
+        "components": best.dimensions,
+        "Eps": best.eps,
+        "noise (%)": 100 * best.noise,
         "accuracy": done.accuracy,
         "majority rate": done.majority,
         "learned": done.learned,
