@@ -6,12 +6,14 @@
 __all__ = ['KINDS', 'show_pool', 'k_distances', 'pretext_results']
 
 # %% ../../notebooks/65_pretext_results.ipynb #2
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from ..evaluation.plots import Plot, gallery, legend, panels, picture, styled
 from .tasks import Task
-from ..xdecompo.pseudo_labels import AutoDBSCAN
+from ..xdecompo.pseudo_labels import AutoDBSCAN, by_chance
 
 # %% ../../notebooks/65_pretext_results.ipynb #4
 KINDS = ("sae", "cae")
@@ -59,6 +61,7 @@ def _pretext_row(task: Task, kind: str, found: AutoDBSCAN) -> dict[str, object]:
         "components": best.dimensions,
         "Eps": best.eps,
         "noise (%)": 100 * best.noise,
+        "matched by chance (%)": 100 * by_chance(found),
         "accuracy": done.accuracy,
         "majority rate": done.majority,
         "learned": done.learned,
@@ -68,6 +71,18 @@ def _pretext_row(task: Task, kind: str, found: AutoDBSCAN) -> dict[str, object]:
     }
 
 
+def _in_words(row: dict[str, Any]) -> str:
+    if not row["labels"]:
+        return f"DBSCAN found no usable clusters for the {row['autoencoder']}, so it starts from ImageNet."
+    chance = row["matched by chance (%)"]
+    real = f"They may be no real structure: {chance:.0f}% of" if chance else "None of ten"
+    return (
+        f"The {row['autoencoder']}'s latent vectors gave {row['labels']} pseudo-labels, with "
+        f"{row['noise (%)']:.0f}% of the pool as noise. {real} featureless clouds cluster as well. The "
+        f"pretext scored {row['accuracy']:.1f}%, against a majority rate of {row['majority rate']:.1f}%."
+    )
+
+# %% ../../notebooks/65_pretext_results.ipynb #8
 def pretext_results(task: Task) -> pd.DataFrame:
     "The paper's Table 4, and the search behind it."
     found, where = {kind: task.image.starts.clusters(kind)[1] for kind in KINDS}, "unlabelled pool"
@@ -83,11 +98,5 @@ def pretext_results(task: Task) -> pd.DataFrame:
     caption = "Pseudo-labels, and the pretext's validation accuracy (%). Noise joins its nearest cluster."
     task.table("table_4", table, caption, where)
     for row in table.to_dict("records"):
-        task.finding(
-            f"The {row['autoencoder']}'s latent vectors gave {row['labels']} pseudo-labels, with "
-            f"{row['noise (%)']:.0f}% of the pool as noise. The pretext scored {row['accuracy']:.1f}% on "
-            f"them, where always guessing the largest scores {row['majority rate']:.1f}%."
-            if row["labels"]
-            else f"DBSCAN found no usable clusters for the {row['autoencoder']}, so it starts from ImageNet."
-        )
+        task.finding(_in_words(row))
     return table
