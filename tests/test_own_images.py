@@ -194,17 +194,14 @@ def test_onnx_agrees_with_pytorch(medcls, method, shape, tiny, tmp_path, monkeyp
     assert "exists already" in medcls("export", tmp_path / "model", "--out", tmp_path / "m.onnx")
 
 
-def test_format_1_still_opens(scans, monkeypatch):
-    "This folder is never regenerated: every later release must read it and agree with it."
+def test_format_1_still_opens(monkeypatch):
+    "This model of phantoms is never regenerated: every later release must read it and agree with it."
     monkeypatch.setenv("MEDCLS_PRECISION", "float32")
     folder = Path(__file__).parent / "model_format_1"
-    loaded, expected = ImageClassifier.load(folder), pd.read_csv(folder / "expected.csv")
-    files = [folder / name for name in expected.path]
-    assert np.allclose(loaded.predict_proba(files), expected.filter(like="p_"), atol=1e-3)
-    (table := expected[["label"]].assign(path=files)).to_csv(
-        manifest := scans.parent / "format_1.csv", index=False
-    )
-    assert loaded.evaluate(manifest)[2].seen.tolist() == [False, True, True] and len(table) == 3
+    expected = pd.read_csv(folder / "expected.csv")
+    table = ImageClassifier.load(folder).evaluate(folder / "expected.csv")[2]
+    assert np.allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=1e-3)
+    assert list(table.seen) == [False, True, True]  # new, a training image, a training patient
 
 
 def test_without_a_network_missing_weights_name_the_remedy(spawn, scans, tmp_path, monkeypatch):
