@@ -134,7 +134,7 @@ def confusions(tables: Mapping[str, pd.DataFrame], columns: int = 4) -> Plot:
     "A confusion matrix for each table."
     names = next(iter(tables.values())).label.cat.categories
     side = 2.2 + 0.28 * len(names)
-    plot, axes = panels(list(tables), columns if len(names) < 6 else 2, (side, side))
+    plot, axes = panels(list(tables), columns if len(names) < 6 else 2, (side, side + 0.3))
     for ax, table in zip(axes, tables.values(), strict=True):
         counts = confusion_matrix(table.label.cat.codes, table.predicted.cat.codes, labels=range(len(names)))
         shares = counts / counts.sum(1, keepdims=True).clip(1)

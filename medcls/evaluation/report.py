@@ -54,7 +54,8 @@ dt { font-weight: 600 } dd { overflow-wrap: anywhere }
 <h1>{{ r.title }}</h1><p class="caption">{{ r.stamp }}. For research use only.</p>
 <nav>{% for part in ["Findings", "Tables", "Figures", "Provenance"] %}
 <a href="#{{ part }}">{{ part }}</a>&emsp;{% endfor %}</nav>
-<h2 id="Findings">Findings</h2><ul>{% for finding in r.findings %}<li>{{ finding }}</li>{% endfor %}</ul>
+<h2 id="Findings">Findings</h2><p class="caption">Ranges in brackets are 95% intervals.</p>
+<ul>{% for finding in r.findings %}<li>{{ finding }}</li>{% endfor %}</ul>
 {% for part in ["Tables", "Figures"] %}<h2 id="{{ part }}">{{ part }}</h2>
 {% for item in r.items if item.kind == part.lower() %}<h3>{{ item.name.replace("_", " ") }}</h3>
 <p class="caption">{{ item.caption }}</p><div class="scroll">{{ item.html | safe }}</div>
@@ -67,6 +68,8 @@ INDEX = """# {{ r.title }}
 {{ r.stamp }}. Written by medcls; `provenance.json` has the settings and versions.
 
 ## Findings
+
+Ranges in brackets are 95% intervals.
 
 {% for finding in r.findings %}- {{ finding | replace("<", "&lt;") }}
 {% endfor %}{% for part, kind in [("tables", "csv"), ("figures", "png")] %}

@@ -133,4 +133,4 @@ def label_efficiency(task: Task) -> None:
     )
     tested = compare(gains, [(f"XDecompo at {p}%", f"Baseline at {p}%") for p in table[x].unique()])
     task.table("label_efficiency_gains", tested, "Paired differences in accuracy (points).", task.protocol)
-    task.finding(f"With fewer labelled patients: {in_words(tested)}")
+    task.finding(f"XDecompo against the baseline, with 5% to 100% of the patients: {in_words(tested)}")

@@ -58,7 +58,10 @@ def show_learning(task: BreastTask) -> None:
     ]
     plot = learning_curves(pd.concat(runs), "experiment", x="steps")
     report.figure(
-        "learning_sources", plot, "Pretraining on each experiment's source.", "a tenth of each source"
+        "learning_sources",
+        plot,
+        "Pretraining on each experiment's source.",
+        "a tenth of each source; no target image is used",
     )
 
 # %% ../../notebooks/72_breast_figures.ipynb #6

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..breast.hybrid import PUBLISHED_SHAPES, layer_shapes
 from ..evaluation.claims import Claim, gain_claim
-from ..evaluation.comparisons import compare, in_words
+from ..evaluation.comparisons import answer, compare, in_words
 from ..evaluation.intervals import accuracies, accuracy, interval, mean_interval, metric_table
 from ..evaluation.plots import confusions, dots, spread
 from ..evaluation.predictions import all_learned
@@ -124,12 +124,6 @@ TRANSFER_CLAIMS = {
 }
 
 
-def _answer(rows: pd.DataFrame) -> str:
-    if (rows.finding == "higher").any() and (rows.gain > 0).all():
-        return "Yes"
-    return "No, it did harm" if (rows.finding == "lower").any() else "Not measurably"
-
-
 def transfer_results(task: BreastTask) -> pd.DataFrame:
     "The paper's comparisons under both protocols, and the answer in plain words."
     report = task.study.report
@@ -147,9 +141,9 @@ def transfer_results(task: BreastTask) -> pd.DataFrame:
         report.finding(f"Test accuracy (%), split {split}. {levels}. {in_words(rows)}")
     gains = [interval(*row) for row in rows[["gain", "low", "high"]].to_numpy()]
     report.finding(
-        f"Did same-domain transfer help on new patients? {_answer(rows[:2])}: it changed accuracy by "
+        f"Did same-domain transfer help on new patients? {answer(rows[:2])}: it changed accuracy by "
         f"{gains[0]} points without augmentation and {gains[1]} with it. Was it better than transfer from "
-        f"photographs? {_answer(rows[2:4])}: {gains[2]} and {gains[3]}.",
+        f"photographs? {answer(rows[2:4])}: {gains[2]} and {gains[3]}.",
         first=True,
     )
     return rows

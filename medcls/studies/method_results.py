@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..evaluation.claims import Claim, gain_claim
-from ..evaluation.comparisons import compare, in_words, metric_gain
+from ..evaluation.comparisons import answer, compare, in_words, metric_gain
 from ..evaluation.intervals import accuracies, accuracy, interval, metric_table
 from ..evaluation.metrics import scores
 from ..evaluation.plots import confusions, dots, learning_curves, reliability, roc_curves, spread
@@ -32,6 +32,10 @@ def _ranking(task: Task, tables: Tables, depth: str, protocol: str) -> None:
     task.table(f"comparisons_by_{protocol}", rows, caption, protocol)
     levels = ", ".join(f"{name} {interval(*accuracy(table))}" for name, table in tables.items())
     task.finding(f"Accuracy (%) at depth {depth}, split {SPLIT_NAMES[protocol]}: {levels}. {in_words(rows)}")
+    if protocol == task.protocol:
+        gain = interval(*rows.loc[0, ["gain", "low", "high"]])
+        question = f"Did XDecompo beat the baseline (split {SPLIT_NAMES[protocol]})?"
+        task.finding(f"{question} {answer(rows[:1])}: it changed accuracy by {gain} points.", first=True)
     for row in rows.to_dict("records"):
         text, learned = f"{row['first']} beats {row['second']} at {depth}", all_learned(tables, row)
         task.claim(gain_claim(text, row, protocol, learned, row["published gain"]))

@@ -41,12 +41,12 @@ def _scaled(
 
 
 def _smoke(paper: Settings, size: int) -> Settings:
-    small = _scaled(paper, size, pool=600, pretext_size=48, min_points=15, epochs=6)
+    small = _scaled(paper, size, pool=600, pretext_size=size * 3 // 5, min_points=15, epochs=6)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
         autoencoder=replace(small.autoencoder, size=24),
-        pretext=replace(small.pretext, epochs=3, batch=16, lr=3e-3),
+        pretext=replace(small.pretext, batch=16),
         schedule=replace(small.schedule, batch=16),
     )
 

@@ -87,7 +87,8 @@ def finish(study: Study, manifest: pd.DataFrame) -> None:
     claims[["verdict", "reason"]] = [
         c.verdict(study.full_scale, study.same_data) for c in study.claims.values()
     ]
-    counts = ", ".join(f"{n} {verdict}" for verdict, n in claims.verdict.value_counts().items())
+    tally = claims.value_counts(["verdict", "reason"]).reset_index().to_numpy()
+    counts = "; ".join(f"{n} {verdict} ({reason})" for verdict, reason, n in tally)
     scale = (
         "is at full scale"
         if study.full_scale

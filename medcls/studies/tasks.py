@@ -84,8 +84,8 @@ class Task:
         split = SPLIT_NAMES.get(protocol, protocol) + (f", {self.name}" if self.name else "")
         self.study.report.figure(name, plot, caption, split, pixels)
 
-    def finding(self, text: str) -> None:
-        self.study.report.finding(self._named("", text)[1])
+    def finding(self, text: str, first: bool = False) -> None:
+        self.study.report.finding(self._named("", text)[1], first)
 
     def claim(self, claim: Claim) -> None:
         subject = f"{self.subject}, {self.name}".removesuffix(", ")
