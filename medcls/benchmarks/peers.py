@@ -90,5 +90,5 @@ def package_grad_cam(n: int) -> float:
     net = timm.create_model("resnet50", num_classes=3).eval()
     cam, started = GradCAM(net, [net.layer4]), time.perf_counter()
     for images in torch.rand(n, 3, 224, 224).split(8):
-        cam(images)
+        cam(images, targets=None)
     return time.perf_counter() - started

@@ -91,8 +91,13 @@ class AutoDBSCAN(ClusterMixin, BaseEstimator):
 
 @stage
 def pseudo_labels(latents: Rows, clusterer: AutoDBSCAN) -> AutoDBSCAN:
-    "`clusterer` fitted to an autoencoder's latent vectors, which stay on disk."
-    return clone(clusterer).fit(np.memmap(latents.file.path, np.float16, "r").reshape(-1, *latents.shape))
+    "`clusterer` fitted to an autoencoder's latent vectors, which are never all in memory."
+    chosen = latents[sample(len(latents), clusterer.max_samples, clusterer.random_state)]
+    scaled = round(clusterer.min_samples * len(chosen) / len(latents))
+    found = clone(clusterer).set_params(min_samples=scaled).fit(chosen.load().numpy())
+    chunks = (latents[start : start + 1000].load().numpy() for start in range(0, len(latents), 1000))
+    found.labels_ = np.concatenate([found.predict(chunk) for chunk in chunks])
+    return found
 
 # %% ../../notebooks/33_pseudo_labels.ipynb #13
 @stage
