@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['Grid', 'WHOLE', 'TWELVE', 'cut', 'join', 'vote']
 
-# %% ../../notebooks/06_patches.ipynb #ebff9a09
-import torch
+# %% ../../notebooks/06_patches.ipynb #2
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-# %% ../../notebooks/06_patches.ipynb #87879dc0
+# %% ../../notebooks/06_patches.ipynb #5
 Grid = tuple[int, int]
 WHOLE, TWELVE = (1, 1), (3, 4)
 
@@ -25,7 +24,7 @@ def join(patches: Tensor, grid: Grid = TWELVE) -> Tensor:
     "The images that `cut` made these patches from."
     return patches.unflatten(0, (-1, *grid)).permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
 
-# %% ../../notebooks/06_patches.ipynb #d3406d8f
+# %% ../../notebooks/06_patches.ipynb #8
 def vote(probabilities: Tensor) -> Tensor:
     "Image scores from images × patches × classes; the largest is the majority, ties going by probability."
     votes = one_hot(probabilities.argmax(-1), probabilities.shape[-1]).sum(1)

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,9 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _commit() -> str | None:
     if (root := checkout()) and (root / ".git").exists():
-        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True)
-        return described.stdout.decode().strip()
+        git = partial(subprocess.run, cwd=root, capture_output=True, text=True)
+        edited = git(["git", "status", "--porcelain", "medcls"]).stdout
+        return git(["git", "rev-parse", "--short", "HEAD"]).stdout.strip() + (", edited" if edited else "")
     return None
 
 
