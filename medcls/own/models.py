@@ -36,7 +36,7 @@ class Card(pydantic.BaseModel):
     parents: list[int]  # the class of each output
     pooling: Literal["mean", "vote"] = "mean"
     mirror: bool = False  # whether the mirror image is scored too
-    temperature: float = pydantic.Field(1.0, gt=0)
+    temperature: float = pydantic.Field(default=1.0, gt=0)
     salt: str = ""
     patients: list[str] = []
     weights_sha256: str = ""
