@@ -66,10 +66,10 @@ def require_readable(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 # %% ../../notebooks/51_audit.ipynb #7
-def _against_first(rows: pd.DataFrame, by: str, problem: str, differs: str, same: str = "") -> pd.DataFrame:
-    "Rows whose `differs` is not that of the first row with their `by`, and whose `same` is."
+def _against_first(rows: pd.DataFrame, by: str, problem: str, differs: str) -> pd.DataFrame:
+    "Rows whose `differs` is not that of the first row with their `by`."
     first = rows.drop_duplicates(by).set_index(by, drop=False).loc[rows[by]].set_axis(rows.index)
-    found = (rows[differs] != first[differs]) & (rows[same] == first[same] if same else True)
+    found = rows[differs] != first[differs]
     return pd.DataFrame({"path": rows.path[found], "problem": problem, "other": first.path[found]})
 
 
@@ -91,7 +91,7 @@ def problems(table: pd.DataFrame) -> pd.DataFrame:
             found.append(_against_first(shown, "picture", f"duplicate crosses {column}s", column))
     return pd.concat(found, ignore_index=True)
 
-
+# %% ../../notebooks/51_audit.ipynb #9
 def audit_files(found: pd.DataFrame) -> dict[str, bytes]:
     "`audit.csv`, and a contact sheet with up to eight examples of each problem."
     files, rows = {"audit.csv": to_csv(found.astype(str))}, {}

@@ -56,7 +56,7 @@ def finished(fitted: Fitted, data: Data, options: Options) -> Model:
     )
     return model
 
-
+# %% ../../notebooks/58_estimator.ipynb #7
 def model_card(card: Card, report: Report | None) -> bytes:
     "What someone who is handed the model should know."
     lines = [
@@ -69,14 +69,14 @@ def model_card(card: Card, report: Report | None) -> bytes:
     ]
     return "\n\n".join(lines).encode() + b"\n"
 
-
+# %% ../../notebooks/58_estimator.ipynb #9
 def check_model_folder(folder: Path, overwrite: bool) -> None:
     "Refuse a folder where saving would lose something."
     if (folder / "model.json").exists() and not overwrite:
         raise InputError(f"{folder} holds a model already. Choose another folder, or ask to overwrite it.")
     check_free(folder, "a model", ["model.json", "model.safetensors", "MODEL_CARD.md", *REPORT_FILES])
 
-# %% ../../notebooks/58_estimator.ipynb #7
+# %% ../../notebooks/58_estimator.ipynb #11
 class Predictor:
     "What a fitted or loaded model can do. `paths` are files, folders, or one of either."
 
@@ -126,7 +126,7 @@ class Predictor:
         report, metrics = assess("Evaluation", table[~table.seen], split_kind(rows[~seen]), [note])
         return report, metrics | {"seen images left out": int(seen.sum())}, table
 
-# %% ../../notebooks/58_estimator.ipynb #9
+# %% ../../notebooks/58_estimator.ipynb #13
 def _fit_report(
     model: Model, data: Data, history: pd.DataFrame
 ) -> tuple[Report, dict[str, Any], pd.DataFrame]:
@@ -142,7 +142,7 @@ def _fit_report(
     report.figure("learning", curves, "Training.", split.protocol)
     return report, metrics, table
 
-# %% ../../notebooks/58_estimator.ipynb #10
+# %% ../../notebooks/58_estimator.ipynb #14
 class ImageClassifier(Predictor, BaseEstimator):
     "Learns to classify images from a folder or manifest. The settings are those of `Options`."
 

@@ -78,13 +78,13 @@ def probabilities_of(model: Model, files: Sequence[Path], failed: dict[Path, str
     return _rows(fast, stream(model, files, failed), len(model.card.classes))
 
 
-def embeddings_of(model: Model, files: Sequence[Path], failed: dict[Path, str] | None = None) -> Array:
+def embeddings_of(model: Model, files: Sequence[Path]) -> Array:
     body, grid = for_inference(model.classifier.body), model.card.grid
 
     def embed(images: Tensor) -> Tensor:
         return body(cut(images, grid)).float().unflatten(0, (len(images), -1)).mean(1)
 
-    return _rows(embed, stream(model, files, failed), model.classifier.head.in_features)
+    return _rows(embed, stream(model, files), model.classifier.head.in_features)
 
 # %% ../../notebooks/56_inference.ipynb #9
 def temperature(p: Array, truth: Array) -> float:

@@ -89,8 +89,8 @@ def steps_for(minutes: float, build: Build, size: int, rows: int) -> int:
     return max(1, round(min(affordable, max(150, MOST_EPOCHS * rows / BATCH))))
 
 
-def one_cycle(steps: int, lr: float = 1.5e-3) -> Schedule:
+def one_cycle(steps: int) -> Schedule:
     "About `steps` steps, with validation and a checkpoint after each quarter."
     epochs = min(4, steps)
     size = BATCH * math.ceil(steps / epochs)
-    return Schedule(epochs, BATCH, lr, optimiser="adamw", weight_decay=0.05, cycle=True, epoch_size=size)
+    return Schedule(epochs, BATCH, 1.5e-3, optimiser="adamw", weight_decay=0.05, cycle=True, epoch_size=size)

@@ -97,7 +97,7 @@ def accuracy_tables(task: BreastTask) -> pd.DataFrame:
     _levels(task, votes["image"][votes["image"].method == "4b"])
     return table
 
-
+# %% ../../notebooks/71_breast_results.ipynb #8
 def _levels(task: BreastTask, best: pd.DataFrame) -> None:
     val, test, learned = best[best.part == "validation"], best[best.part == "test"], best.learned.all()
     ours = {"test": accuracy(test), "validation": accuracy(val)}
@@ -113,7 +113,7 @@ def _levels(task: BreastTask, best: pd.DataFrame) -> None:
     text = "Breast: 4b beats the best earlier result"
     task.study.claim(gain_claim(text, lead, "image", learned, BREAST.test["4b"] - rival))
 
-# %% ../../notebooks/71_breast_results.ipynb #8
+# %% ../../notebooks/71_breast_results.ipynb #10
 TRANSFER_CLAIMS = {
     ("3b", "1"): "same-domain transfer beats no transfer",
     ("4b", "2"): "same-domain transfer beats no transfer, with augmentation",
@@ -148,7 +148,7 @@ def transfer_results(task: BreastTask) -> pd.DataFrame:
     )
     return rows
 
-# %% ../../notebooks/71_breast_results.ipynb #10
+# %% ../../notebooks/71_breast_results.ipynb #12
 CONTROL_PAIRS = [
     ("2", "1, equal steps"),
     ("3b, equal size", "3a, equal size"),

@@ -81,8 +81,8 @@ def _scored(trials: list[Trial], depth: str) -> Tables:
     return dict(iter(pd.concat(parts, ignore_index=True).groupby("map", sort=False)))
 
 
-def _summary(table: pd.DataFrame, column: str, scale: int = 100) -> dict[str, float]:
-    return dict(zip(["value", "low", "high"], scale * mean_interval(table[column], table.group), strict=True))
+def _summary(table: pd.DataFrame, column: str) -> dict[str, float]:
+    return dict(zip(["value", "low", "high"], 100 * mean_interval(table[column], table.group), strict=True))
 
 
 def localisation_results(task: Task) -> pd.DataFrame | None:

@@ -55,7 +55,7 @@ class Study:
         profiles: Mapping[str, Any],
         same_data: bool = True,
     ) -> None:
-        self.parameters, self.profile, self.started = parameters, parameters.profile, time.perf_counter()
+        self.profile, self.started = parameters.profile, time.perf_counter()
         self.smoke, self.out = self.profile == "smoke", Path(parameters.out or ".")
         self.kind = f"the {self.profile} results of '{title}'"
         check_free(self.out, self.kind, REPORT_FILES)

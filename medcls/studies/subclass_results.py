@@ -35,7 +35,7 @@ def pca_variance(trial: Trial) -> Plot:
     ax.set(xlabel="principal components", ylabel="variance explained (%)")
     return legend(plot, ax)
 
-
+# %% ../../notebooks/66_subclass_results.ipynb #6
 @styled
 def scatter(trial: Trial) -> Plot:
     classes = list(_classes(trial))
@@ -46,7 +46,7 @@ def scatter(trial: Trial) -> Plot:
         ax.set(xlabel="component 1", ylabel="component 2")
     return plot
 
-# %% ../../notebooks/66_subclass_results.ipynb #6
+# %% ../../notebooks/66_subclass_results.ipynb #8
 def exemplars(trial: Trial) -> Plot:
     fitted, rows = trial.decomposition(Method(labels="AP")).clusterers, {}
     for k, (name, points, *_) in enumerate(_classes(trial)):
