@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['app', 'reproduce', 'fetch', 'Training', 'audit', 'fit', 'compare', 'predict', 'evaluate', 'explain', 'export',
-           'notebooks', 'cache', 'main']
+           'notebooks', 'cache', 'check', 'main']
 
 # %% ../notebooks/82_cli.ipynb #2
+import gc
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -77,12 +78,12 @@ class Training:
     """Options of `fit` and `compare`.
 
     Args:
-        backbone: Any timm network (resnet18.a1_in1k).
+        backbone: Any timm network (DINOv2 small for auto and probe, else ResNet-18).
         weights: A local file with the backbone's weights.
         unlabelled: A folder of unlabelled images, for 4s-dt and xdecompo.
         source: Other labelled images to learn from first, for transfer and hybrid-transfer.
-        size: Pixels of an image, or of each patch of a large one (128).
-        minutes: The time budget of one model (8).
+        size: Pixels of an image, or of each patch of a large one (128; for probe, the images' own up to 336).
+        minutes: The time budget of one model (6).
         steps: A step count in place of the time budget, to repeat a run.
         seed: Chooses the validation patients and the random numbers (0).
     """
@@ -115,7 +116,7 @@ def fit(
     /,
     *,
     out: Path,
-    method: str = "finetune",
+    method: str = "auto",
     fold: int | None = None,
     overwrite: bool = False,
     training: Training | None = None,
@@ -125,7 +126,7 @@ def fit(
     Args:
         data: A folder of class folders, or a CSV file with path and label.
         out: The model folder to write.
-        method: finetune, transfer, baseline, detrac, 4s-dt, xdecompo, hybrid or hybrid-transfer.
+        method: auto, probe, finetune, transfer, baseline, detrac, 4s-dt, xdecompo, hybrid or hybrid-transfer.
         fold: Hold out and score this fold, in place of the test split.
         overwrite: Replace a model that is already there.
     """
@@ -164,9 +165,9 @@ def compare(
 @app.command(sort_key=5)
 def predict(model: Path, /, *paths: Path, out: Path, embeddings: bool = False) -> None:
     "Write each image's class and probabilities, and its embedding if asked, to a CSV file."
-    from medcls.commands import predict
+    from medcls.own.inference import write_predictions
 
-    predict(model, paths, out, embeddings)
+    write_predictions(model, paths, out, embeddings)
 
 
 @app.command(sort_key=6)
@@ -218,8 +219,19 @@ def cache(*, prune: float | None = None) -> None:
     print(f"{sum(sizes.values()) / 1e6:10,.1f} MB  in {cache_folder()}")
 
 
+@app.command(sort_key=11)
+def check() -> None:
+    "Compare this machine's GPU or reduced precision with its CPU in float32, and time both."
+    from medcls.benchmarks.checking import check
+
+    check()
+
+
 def main() -> None:
+    gc.set_threshold(100_000)  # or a quarter of importing torch and timm is spent looking for garbage
     try:
         app(sys.argv[1:])
     except (InputError, OSError) as error:
         sys.exit(f"medcls: {error}")
+    finally:
+        gc.freeze()  # nor look for it on the way out

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from formats import write_dicom
 from PIL import Image
 from sklearn.base import clone
@@ -97,12 +100,35 @@ def test_fit_keeps_text_as_text_and_patients_private(medcls, quick, tmp_path):
     assert medcls("fit", data, "--out", out, "--overwrite", *quick) is None
 
 
-def test_test_images_influence_no_model(scans, tiny, tmp_path):
+@pytest.mark.parametrize("method", ["finetune", "probe"])
+def test_test_images_influence_no_model(method, scans, tiny, tmp_path):
     data = shutil.copytree(scans, tmp_path / "data")
     for i, path in enumerate(read_manifest(data).query("split == 'test'").path):
         Image.fromarray(tissue_phantom(1, 0, np.random.default_rng(i), (300, 300))[0]).save(path)
-    first, second = (ImageClassifier(**tiny, size=64, steps=4).fit(folder) for folder in (scans, data))
+    first, second = (
+        ImageClassifier(method, **tiny, size=64, steps=4).fit(folder) for folder in (scans, data)
+    )
     assert np.array_equal(first.predict_proba(scans / "ring"), second.predict_proba(scans / "ring"))
+
+
+def test_a_probe_never_learns_from_a_given_val_split_or_reports_what_it_learned(scans, tiny, tmp_path):
+    table = pd.read_csv(scans / "manifest.csv")
+    table = table.assign(path=[scans / p for p in table.path], split=table.split.replace("test", "val"))
+
+    def probe(rows):
+        rows.to_csv(tmp_path / "data.csv", index=False)
+        return ImageClassifier("probe", **tiny, size=64, steps=5).fit(tmp_path / "data.csv")
+
+    mislabelled = table.assign(label=table.label.where(table.split == "train", "ring"))
+    assert probe(table).model_.classifier.head.weight.equal(probe(mislabelled).model_.classifier.head.weight)
+
+    # With labels that mean nothing, only a model that has learned from an image can be right about it.
+    noise = table.drop(columns="split").assign(label=np.random.default_rng(0).permutation(table.label))
+    fitted = probe(noise)
+    reported = fitted.predictions_
+    assert (fitted.predict(reported.path) == reported.label).mean() > (
+        reported.predicted == reported.label
+    ).mean()
 
 
 def test_a_time_budget_becomes_steps_that_repeat_the_run(scans, tiny, tmp_path, monkeypatch):
@@ -144,6 +170,26 @@ def test_predict_finishes_the_other_files(medcls, model, scans, tmp_path):
     assert len(list((tmp_path / "heat").glob("*.png"))) == 48
 
 
+def test_predict_needs_no_plotting_or_statistics_library(model, scans, tmp_path):
+    code = (
+        "import sys, medcls.cli; medcls.cli.main(); assert not {'matplotlib', 'sklearn'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", code, "predict", model, scans / "ring", "--out", tmp_path / "p.csv"]
+    assert subprocess.run(command).returncode == 0 and len(pd.read_csv(tmp_path / "p.csv")) == 48
+
+
+def test_predicting_keeps_the_order_and_the_threads(model, scans):
+    loaded, files = ImageClassifier.load(model), list(read_manifest(scans).path)
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(3)
+        together = loaded.predict_proba(files)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+    assert np.allclose(together[::29], [loaded.predict_proba(file)[0] for file in files[::29]], atol=0.02)
+
+
 def test_evaluate_leaves_out_what_the_model_has_seen(medcls, model, scans, tmp_path):
     assert medcls("evaluate", model, scans, "--out", tmp_path / "all") is None
     metrics = json.loads((tmp_path / "all" / "metrics.json").read_text())
@@ -177,12 +223,13 @@ def test_compare(medcls, scans, quick, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "shape"), [("detrac", (48, 48)), ("finetune", (192, 256)), ("hybrid", (192, 256))]
+    ("method", "shape"),
+    [("detrac", (48, 48)), ("finetune", (192, 256)), ("hybrid", (192, 256)), ("auto", (48, 48))],
 )
 def test_onnx_agrees_with_pytorch(medcls, method, shape, tiny, tmp_path, monkeypatch):
     data = write_phantoms(tmp_path / "d", tissue_phantom, ("a", "b"), 6, 2, shape)
     fitted, files = (
-        ImageClassifier(method, **tiny, size=48, steps=4).fit(data),
+        ImageClassifier(method, **({} if method == "auto" else tiny), size=48, steps=4).fit(data),
         list(read_manifest(data).path[::5]),
     )
     fitted.save(tmp_path / "model")
@@ -194,10 +241,11 @@ def test_onnx_agrees_with_pytorch(medcls, method, shape, tiny, tmp_path, monkeyp
     assert "exists already" in medcls("export", tmp_path / "model", "--out", tmp_path / "m.onnx")
 
 
-def test_format_1_still_opens(monkeypatch):
-    "This model of phantoms is never regenerated: every later release must read it and agree with it."
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_models_still_open(version, monkeypatch):
+    "These models of phantoms are never regenerated: every later release must read them and agree."
     monkeypatch.setenv("MEDCLS_PRECISION", "float32")
-    folder = Path(__file__).parent / "model_format_1"
+    folder = Path(__file__).parent / f"model_format_{version}"
     expected = pd.read_csv(folder / "expected.csv")
     table = ImageClassifier.load(folder).evaluate(folder / "expected.csv")[2]
     assert np.allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=1e-3)

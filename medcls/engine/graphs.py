@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['trace', 'waists', 'piece', 'for_inference']
 
-# %% ../../notebooks/14_graphs.ipynb #ab9fee7b
+# %% ../../notebooks/14_graphs.ipynb #2
 import copy
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from torch.fx.experimental.optimization import fuse
 
 from .devices import place, precision
 
-# %% ../../notebooks/14_graphs.ipynb #0ef58e87
+# %% ../../notebooks/14_graphs.ipynb #5
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return type(m) in get_notrace_modules() or super().is_leaf_module(m, module_qualified_name)
@@ -27,7 +27,7 @@ def trace(net: nn.Module) -> fx.GraphModule:
     root = nn.Sequential(net).eval()  # hides any optional arguments of the network's `forward`
     return fx.GraphModule(root, _Tracer(autowrap_functions=tuple(get_notrace_functions())).trace(root))
 
-# %% ../../notebooks/14_graphs.ipynb #a58f3116
+# %% ../../notebooks/14_graphs.ipynb #7
 def waists(graph: fx.GraphModule, example: Tensor) -> dict[int, torch.Size]:
     "The position of each waist among the operations, and the shape that it gives for `example`."
     run = fx.Interpreter(graph, garbage_collect_values=False)
@@ -41,7 +41,7 @@ def waists(graph: fx.GraphModule, example: Tensor) -> dict[int, torch.Size]:
             found[position] = value.shape
     return found
 
-# %% ../../notebooks/14_graphs.ipynb #133c5bc0
+# %% ../../notebooks/14_graphs.ipynb #10
 def piece(graph: fx.GraphModule, start: int, stop: int) -> fx.GraphModule:
     "The part of `graph` that turns the result of waist `start` into that of waist `stop`."
     nodes: Sequence[fx.Node] = list(graph.graph.nodes)
@@ -52,11 +52,13 @@ def piece(graph: fx.GraphModule, start: int, stop: int) -> fx.GraphModule:
     part.output(copies[nodes[stop]])
     return fx.GraphModule(graph, part)
 
-# %% ../../notebooks/14_graphs.ipynb #9513607d
+# %% ../../notebooks/14_graphs.ipynb #13
 def _fold(module: nn.Module) -> nn.Module:
     if isinstance(module, fx.GraphModule):
         return fuse(module, inplace=True, no_trace=True)
-    return nn.Sequential(*map(_fold, module)) if isinstance(module, nn.Sequential) else module
+    for name, child in module.named_children():
+        setattr(module, name, _fold(child))
+    return module
 
 
 def for_inference(module: nn.Module) -> nn.Module:

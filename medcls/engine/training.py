@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'CHECKPOINT_SECONDS', 'Schedule', 'best_epoch', 'train', 'Labelled', 'train_classifier']
 
-# %% ../../notebooks/17_training.ipynb #3da32ec1
+# %% ../../notebooks/17_training.ipynb #2
 import copy
 import math
 import time
@@ -26,7 +26,7 @@ from .classifier import Classifier, predict
 from .devices import autocast, device, place, seeded
 from .rows import Rows, progress, reader
 
-# %% ../../notebooks/17_training.ipynb #8c54577c
+# %% ../../notebooks/17_training.ipynb #5
 @dataclass(frozen=True)
 class Schedule:
     "How a network is trained."
@@ -42,6 +42,8 @@ class Schedule:
     cycle: bool = False
     patience: int | None = None
     epoch_size: int | None = None
+    smoothing: float = 0.0  # of a classifier's labels
+    keep: Literal["best", "last"] = "best"  # which epoch's weights
 
     def factor(self, epoch: float) -> float:
         "What the learning rates are multiplied by at this point of the run."
@@ -50,7 +52,7 @@ class Schedule:
         done = epoch / self.epochs
         return min(0.05 + done / 0.1, 1) * (1 + math.cos(math.pi * done)) / 2
 
-# %% ../../notebooks/17_training.ipynb #74618920
+# %% ../../notebooks/17_training.ipynb #8
 def _optimiser(model: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
     groups: dict[float, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
@@ -68,7 +70,7 @@ def _training_mode(model: nn.Module) -> None:
         if isinstance(layer, nn.BatchNorm2d) and not any(p.requires_grad for p in layer.parameters()):
             layer.eval()
 
-# %% ../../notebooks/17_training.ipynb #08df72e7
+# %% ../../notebooks/17_training.ipynb #10
 Loss = Callable[[Tensor], Tensor]
 
 
@@ -89,12 +91,14 @@ def _epoch(
         total += value.detach()
     return total.item() / len(steps), len(steps)
 
-# %% ../../notebooks/17_training.ipynb #6b6e1b7b
+# %% ../../notebooks/17_training.ipynb #12
 CHECKPOINT_SECONDS = 15
 
 
-def best_epoch(history: list[dict[str, float]]) -> int:
-    "The position of the best record."
+def best_epoch(history: list[dict[str, float]], keep: str = "best") -> int:
+    "The position of the record to keep."
+    if keep == "last":
+        return len(history) - 1
     return min(
         range(len(history)), key=lambda i: (-history[i].get("val_accuracy", 0), history[i]["val_loss"])
     )
@@ -130,7 +134,7 @@ def train(
             history.append({"epoch": epoch + 1, "steps": steps * (epoch + 1), "loss": mean, **validate()})
         if not math.isfinite(mean + history[-1]["val_loss"]):
             raise InputError(f"Training diverged in epoch {epoch + 1}: lower the learning rate.")
-        if best_epoch(history) == epoch:
+        if best_epoch(history, schedule.keep) == epoch:
             run["best"] = copy.deepcopy(model.state_dict())
         if checkpoint and time.monotonic() - saved >= CHECKPOINT_SECONDS:
             with atomic(checkpoint) as draft:
@@ -139,9 +143,9 @@ def train(
     model.eval().load_state_dict(run["best"])
     if checkpoint:
         checkpoint.unlink(missing_ok=True)
-    return pd.DataFrame(history).assign(best=np.arange(len(history)) == best_epoch(history))
+    return pd.DataFrame(history).assign(best=np.arange(len(history)) == best_epoch(history, schedule.keep))
 
-# %% ../../notebooks/17_training.ipynb #8649dfd1
+# %% ../../notebooks/17_training.ipynb #14
 @dataclass(frozen=True, eq=False)
 class Labelled:
     "Rows, and a label for each."
@@ -167,7 +171,7 @@ def train_classifier(
         if augment:
             with torch.autocast(inputs.device.type, enabled=False):  # bfloat16 cannot address pixels
                 inputs = augment(inputs)
-        return cross_entropy(model.logits(inputs), targets[positions])
+        return cross_entropy(model.logits(inputs), targets[positions], label_smoothing=schedule.smoothing)
 
     def validate() -> dict[str, float]:
         p = predict(model, checked.rows)

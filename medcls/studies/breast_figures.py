@@ -17,7 +17,7 @@ from ..data.patches import join
 from ..engine.classifier import predict
 from ..engine.devices import device
 from ..engine.fitting import labelled
-from ..evaluation.gradcam import enlarge, grad_cam
+from ..evaluation.gradcam import patch_heat
 from ..evaluation.plots import Plot, gallery, learning_curves, overlay, panels, picture, styled
 from .breast_results import PROTOCOLS
 from .breast_task import SOURCES, BreastTask
@@ -90,10 +90,10 @@ def votes_and_heat(task: BreastTask) -> Plot:
             patches.rows.load(),
             torch.tensor(patches.labels).long(),
         )
-        heat = enlarge(grad_cam(model, pixels.to(device()), truth), size) * p[:, truth[0], None, None]
+        heat = patch_heat(model, pixels.to(device()), truth, transfer.grid)[0]
         image = join(pixels, transfer.grid)[0]
         top.imshow(picture(image))
-        bottom.imshow(overlay(image, join(heat[:, None], transfer.grid)[0, 0]))
+        bottom.imshow(overlay(image, heat))
         for j, name in enumerate(shown.label.cat.categories[p.argmax(1).numpy()]):
             y, x = (size * (k + 0.5) for k in divmod(j, transfer.grid[1]))
             top.text(

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from ..data.catalogue import locate
-from ..data.outputs import check_free
+from ..data.outputs import check_free, to_csv
 from ..engine.devices import hardware
 from ..engine.jobs import Cluster
 from ..evaluation.claims import CLAIM_COLUMNS, Claim
 from ..evaluation.provenance import flatten, provenance
-from ..evaluation.report import REPORT_FILES, Report, save_report, to_csv
+from ..evaluation.report import REPORT_FILES, Report, save_report
 from .parameters import Parameters
 
 # %% ../../notebooks/61_study.ipynb #5
