@@ -2,7 +2,9 @@
 
 import errno
 import math
+import os
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -148,3 +150,15 @@ def test_workers_give_the_serial_results_and_survive_a_failure(manifest, tiny, t
     stage_seconds.clear()
     assert all(a.equals(b) for a, b in zip(serial, Cluster(workers=2).run(calls()), strict=True))
     assert stage_seconds
+
+
+def test_a_pre_empted_job_starts_again_and_keeps_its_finished_stages(tmp_path, fresh_cache):
+    def work():
+        value = stage(lambda: os.getpid())()
+        if not (tmp_path / "pre-empted").exists():
+            (tmp_path / "pre-empted").touch()
+            signal.raise_signal(signal.SIGUSR2)  # what Slurm sends
+        return value, os.getpid()
+
+    [(first, second)] = Cluster(workers=1).run([work])
+    assert first != second

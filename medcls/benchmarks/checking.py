@@ -60,7 +60,9 @@ def stages(manifest: pd.DataFrame, size: int) -> dict[str, Callable[[], Tensor]]
 
     def trained(build: Build, rows: Rows) -> Tensor:
         taught = labelled(rows, manifest)
-        return torch.from_numpy(probabilities(fit(build, taught, taught, schedule, 0), rows))
+        return (
+            torch.from_numpy(probabilities(fit(build, taught, taught, schedule, 0), rows)) - 1 / 3
+        )  # what it knows beyond chance
 
     def top() -> Tensor:
         trunk = embed(weights, size, images, TRUNK)
@@ -111,7 +113,7 @@ def agreement(size: int = 96, patients: int = 4) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["stage", "difference", "reference seconds", "seconds here"])
 
 # %% ../../notebooks/88_checking.ipynb #10
-def paper_minutes(n: int, settings: Settings) -> dict[str, float]:
+def paper_minutes(n: int, settings: Settings, split: tuple[int, int] = (1838, 613)) -> dict[str, float]:
     "The minutes of each part, from epochs on `n` images."
     rows = noise(n, settings.size)
     taught, checked = (Labelled(part, np.arange(len(part)) % 2) for part in (rows, rows[:1]))
@@ -130,7 +132,7 @@ def paper_minutes(n: int, settings: Settings) -> dict[str, float]:
         seconds[f"two {work.__name__}s"] = (
             2 * schedule.epochs * settings.pool_size / n * max(long - short, 0) / 3
         )
-    seconds["Table 8"] = cached_table(1838, 613, settings.schedule.epochs, n, settings.size)
+    seconds["Table 8"] = cached_table(*split, settings.schedule.epochs, n, settings.size)
     return {part: value / 60 for part, value in seconds.items()}
 
 

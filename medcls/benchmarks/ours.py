@@ -20,7 +20,6 @@ from ..breast.hybrid import hybrid
 from ..data.outputs import write_folder
 from ..engine.backbones import ABOVE_TRUNK, TRUNK, Weights, embed, store_state
 from ..engine.cache import stage
-from ..engine.classifier import predict
 from ..engine.devices import place, seeded
 from ..engine.rows import Rows, batches, write_rows
 from ..engine.training import Labelled, Schedule, train_classifier
@@ -68,17 +67,18 @@ def hybrid_step(size: int, batch: int, steps: int) -> float:
 
 # %% ../../notebooks/85_ours.ipynb #5
 def cached_table(train: int, val: int, epochs: int, n: int, size: int = 224) -> float:
-    "Four methods at four depths, extrapolated from `n` images."
+    "Four methods at four depths, extrapolated from an epoch at each and the trunk's time for `n` images."
     weights, images = untrained("resnet50"), noise(n, size)
     passes = timed(lambda: embed(weights, size, embed(weights, size, images, TRUNK), ABOVE_TRUNK))
     trunk, epoch = embed(weights, size, images, TRUNK), 0.0
     for depth in DEPTHS:
         rows = embed(weights, size, trunk, ABOVE_TRUNK) if depth == "FC" else trunk
-        top, few = top_of(weights, size, depth, [0, 1, 2], rows)(), _two_classes(rows[:1])
-        learn = partial(train_classifier, top, _two_classes(rows), few, Schedule(1, 50, 1e-4), 0)
-        learn()
-        epoch += train * timed(learn) + val * timed(partial(predict, top, rows))
-    return (3 * (train + val) * passes + 4 * epochs * epoch) / n
+        top = top_of(weights, size, depth, [0, 1, 2], rows)()
+        learn = partial(train_classifier, top, _two_classes(rows), seed=0)
+        learn(_two_classes(rows[:1]), Schedule(1, 50, 1e-4))  # to warm up
+        checked, full = _two_classes(rows[np.arange(val) % n]), Schedule(1, 50, 1e-4, epoch_size=train)
+        epoch += timed(partial(learn, checked, full))
+    return 3 * (train + val) * passes / n + 4 * epochs * epoch
 
 
 def our_grad_cam(n: int) -> float:

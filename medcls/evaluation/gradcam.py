@@ -9,7 +9,7 @@ __all__ = ['grad_cam', 'enlarge', 'heat_maps', 'patch_heat']
 from operator import itemgetter
 
 import torch
-from pytorch_grad_cam import GradCAM
+from pytorch_grad_cam import GradCAM, GradCAMElementWise
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -36,18 +36,14 @@ class _Top(nn.Module):
             return logits
         return torch.stack([logits[:, parents == k].logsumexp(1) for k in parents.unique()], 1)
 
-
-class _NativeSize(GradCAM):
-    def get_target_width_height(self, input_tensor: Tensor) -> None:
-        return None
-
 # %% ../../notebooks/25_gradcam.ipynb #7
 def grad_cam(model: Classifier, inputs: Tensor, targets: Tensor, subclass: bool = False) -> Tensor:
     "A coarse map for class `targets[i]` of each input, or for that sub-class."
     with torch.no_grad(), autocast():
         features = model.eval().body[:-1](inputs)
     top, chosen = _Top(model, subclass), [itemgetter(target) for target in targets.tolist()]
-    cam = _NativeSize(top, [top.tap], reshape_transform=as_map)
+    cam = (GradCAMElementWise if features.ndim == 3 else GradCAM)(top, [top.tap], reshape_transform=as_map)
+    cam.get_target_width_height = lambda _: None  # leave the maps at their own size
     with torch.enable_grad():
         return torch.from_numpy(cam.forward(features.float().requires_grad_(), chosen))
 

@@ -82,7 +82,7 @@ def step_seconds(build: Build, size: int, threads: int) -> float:
     "How long one step takes on this machine."
     model, times = place(build()).train(), list[float]()
     images = torch.randint(256, (BATCH, size, size, 3), dtype=torch.uint8, device=device()).movedim(-1, 1)
-    while len(times) < 4 and sum(times) < 5:  # the first few also claim their memory
+    while len(times) < 3 or min(times[-2:]) < 0.9 * min(times[:-2]):  # until it has warmed up
         started, inputs = time.perf_counter(), vary_tissue(images)
         with autocast():
             loss = model.logits(inputs).square().mean()
@@ -104,8 +104,8 @@ def useful_steps(rows: int) -> float:
 
 
 def one_cycle(steps: int) -> Schedule:
-    "About `steps` steps, with validation and a checkpoint after each quarter."
-    epochs = min(4, steps)
+    "About `steps` steps, with validation and a checkpoint after each quarter, or each half if they are few."
+    epochs = min(4 if steps > 200 else 2, steps)
     size = BATCH * math.ceil(steps / epochs)
     return Schedule(epochs, BATCH, 1.5e-3, optimiser="adamw", weight_decay=0.05, cycle=True, epoch_size=size)
 
