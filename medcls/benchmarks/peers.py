@@ -101,8 +101,7 @@ def write_calls(out: Path, files: Sequence[Path], classes: Sequence[str], p: Ten
 def loader_predict(model: Path, files: Sequence[Path], out: Path, tuned: bool, workers: int) -> None:
     net, card = plain_network(model)
     net.to(memory_format=_layout(tuned))
-    start = "fork" if workers else None
-    loader = DataLoader(_Files(files, card["size"]), 32, num_workers=workers, multiprocessing_context=start)
+    loader = DataLoader(_Files(files, card["size"]), 32, num_workers=workers)
     with torch.inference_mode(), _fast(tuned):
         p = torch.cat([net(images.to(memory_format=_layout(tuned))).softmax(1) for images in loader])
     write_calls(out, files, card["classes"], p)

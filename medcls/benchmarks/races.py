@@ -7,6 +7,7 @@ __all__ = ['Run', 'alone', 'command', 'row']
 
 # %% ../../notebooks/86_races.ipynb #2
 import io
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -28,12 +29,17 @@ class Run:
     accuracy: float | None = None
 
 
+def _arrive() -> int:
+    multiprocessing.set_start_method(None, force=True)  # a runner's own workers start as in a script
+    return os.getpid()
+
+
 def alone(runner: Callable[[], float | None], precision: str = "") -> Run:
     "The time and peak memory of `runner`, in medcls's usual precision unless one is given."
     with tempfile.TemporaryDirectory() as cache:
         started, peak = time.perf_counter(), 0
         with ProcessPoolExecutor(1, env={"MEDCLS_CACHE": cache, "MEDCLS_PRECISION": precision}) as pool:
-            process, future = psutil.Process(pool.submit(os.getpid).result()), pool.submit(runner)
+            process, future = psutil.Process(pool.submit(_arrive).result()), pool.submit(runner)
             while not peak or wait([future], 0.05).not_done:
                 peak = max(peak, process.memory_info().rss)
             return Run(future.result() or time.perf_counter() - started, peak / 1e6)
