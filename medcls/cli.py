@@ -165,6 +165,7 @@ def compare(
 @app.command(sort_key=5)
 def predict(model: Path, /, *paths: Path, out: Path, embeddings: bool = False) -> None:
     "Write each image's class and probabilities, and its embedding if asked, to a CSV file."
+    gc.set_threshold(100_000)  # or a quarter of importing torch and timm is spent looking for garbage
     from medcls.own.inference import write_predictions
 
     write_predictions(model, paths, out, embeddings)
@@ -228,10 +229,9 @@ def check() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # or a quarter of importing torch and timm is spent looking for garbage
     try:
         app(sys.argv[1:])
     except (InputError, OSError) as error:
         sys.exit(f"medcls: {error}")
     finally:
-        gc.freeze()  # nor look for it on the way out
+        gc.freeze()  # leave without a last search for garbage
