@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .ours import cached_table, noise, timed, untrained
+from .ours import cached_table, noise, timed, two_classes, untrained
 from ..breast.hybrid import hybrid
 from ..data.augmentation import view
 from ..data.files import InputError
@@ -31,7 +31,7 @@ from ..engine.classifier import Classifier
 from ..engine.devices import device, hardware, seeded
 from ..engine.fitting import Build, fit, labelled, probabilities, whole_network
 from ..engine.rows import Rows, decode
-from ..engine.training import Labelled, Schedule
+from ..engine.training import Schedule
 from ..evaluation.gradcam import heat_maps
 from ..own.inference import outputs_of
 from ..own.models import Card, Model
@@ -116,7 +116,7 @@ def agreement(size: int = 96, patients: int = 4) -> pd.DataFrame:
 def paper_minutes(n: int, settings: Settings, split: tuple[int, int] = (1838, 613)) -> dict[str, float]:
     "The minutes of each part, from epochs on `n` images."
     rows = noise(n, settings.size)
-    taught, checked = (Labelled(part, np.arange(len(part)) % 2) for part in (rows, rows[:1]))
+    taught, checked = two_classes(rows), two_classes(rows[:1])
     build = partial(whole_network, untrained("resnet50"), settings.size, [0, 1])
 
     def pretext(epochs: int) -> None:

@@ -51,7 +51,7 @@ PAPER_METHODS = {name.lower(): method for name, method in METHODS.items()}
 NAMES = ("auto", "probe", "finetune", "transfer", *PAPER_METHODS, "hybrid", "hybrid-transfer")
 USES = {"unlabelled": ("4s-dt", "xdecompo"), "source": ("transfer", "hybrid-transfer")}
 
-
+# %% ../../notebooks/52_fitters.ipynb #7
 @dataclass(frozen=True)
 class Options:
     "How to fit. `steps`, if given, replaces the budget in `minutes`."
@@ -95,7 +95,7 @@ class Options:
         size = self.size or (probe_size(train) if method == "probe" else 128)
         return replace(self, method=method, backbone=backbone, size=size)
 
-# %% ../../notebooks/52_fitters.ipynb #7
+# %% ../../notebooks/52_fitters.ipynb #9
 @dataclass(frozen=True, eq=False)
 class Fitted:
     "A trained network, what its card must say about it, and the images that it learned from."
@@ -107,7 +107,7 @@ class Fitted:
     extra: pd.DataFrame | None = None
     checked: Array | None = None
 
-# %% ../../notebooks/52_fitters.ipynb #10
+# %% ../../notebooks/52_fitters.ipynb #12
 def _without_test(split: Split) -> tuple[pd.DataFrame, Split]:
     rows = pd.concat([split.train, split.val], ignore_index=True)
     return rows, Split(split.protocol, rows[: len(split.train)], rows[len(split.train) :], rows[:0])
@@ -140,7 +140,7 @@ def _finetune(data: Data, options: Options) -> Fitted:
     card = {"architecture": options.backbone, "grid": grid, "mirror": True}
     return Fitted(trained.model(), card, steps, trained.history, source)
 
-# %% ../../notebooks/52_fitters.ipynb #12
+# %% ../../notebooks/52_fitters.ipynb #14
 def _probe(data: Data, options: Options) -> Fitted:
     (manifest, split), size = _without_test(data.split), options.size
     build = partial(
@@ -149,15 +149,15 @@ def _probe(data: Data, options: Options) -> Fitted:
     steps = options.steps or steps_for(options.minutes, build, size, useful_views(len(split.train)) / BATCH)
     rows, vary = decode(list(manifest.path), size), variation_for(split.train)
     taught = viewed(build, labelled(rows, split.train), steps * BATCH, vary, options.seed)
-    held = viewed(build, labelled(rows, split.val), len(split.val), vary, options.seed)
     model, checked = fit_head(build(), [taught]), None
     if "val" not in set(split.val.get("split", [])):
+        held = viewed(build, labelled(rows, split.val), len(split.val), vary, options.seed)
         checked = model.above(len(model.body)).probabilities(held.features).numpy(force=True)
         fit_head(model, [taught, held])
     card = {"architecture": options.backbone, "midway": True, "mirror": True}
     return Fitted(model, card, steps, pd.DataFrame(), checked=checked)
 
-# %% ../../notebooks/52_fitters.ipynb #14
+# %% ../../notebooks/52_fitters.ipynb #16
 def _xdecompo(data: Data, options: Options) -> Fitted:
     (manifest, split), (_, steps), pool = (
         _without_test(data.split),
