@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
+from medcls.data.groups import assign_groups
 from medcls.data.manifests import read_manifest
 from medcls.data.phantoms import write_phantoms
 
@@ -35,7 +36,7 @@ def scans(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def manifest(scans):
-    return read_manifest(scans)
+    return assign_groups(read_manifest(scans))
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +55,7 @@ def medcls(capsys, monkeypatch):
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["medcls", *map(str, arguments)])
+        monkeypatch.setattr("medcls.compute.threads.tune_process", lambda: None)  # this one is pytest's
         try:
             main()
         except SystemExit as stop:

@@ -1,76 +1,76 @@
 """Reuse, resume, and the faults that must lose nothing."""
 
 import errno
-import math
-import os
+import gc
 import shutil
-import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import SoftFileLock
 from PIL import Image
 
-from medcls.breast.hybrid import hybrid
+from medcls.compute.cache import stage
+from medcls.compute.decoding import decode
+from medcls.compute.disk_arrays import batch_reader, write_array
+from medcls.compute.entries import all_entries
+from medcls.compute.eviction import cache_sizes, prune_cache
 from medcls.data.files import InputError
-from medcls.data.manifests import read_manifest
+from medcls.data.groups import assign_groups
+from medcls.data.manifests import class_names, read_manifest
 from medcls.data.outputs import write_folder
+from medcls.data.preprocessing import Preprocessing
 from medcls.data.splits import split_by_patient
-from medcls.engine import training
-from medcls.engine.cache import stage, stage_seconds
-from medcls.engine.fitting import fit, labelled
-from medcls.engine.jobs import Cluster
-from medcls.engine.rows import decode, reader
-from medcls.engine.training import Schedule
-from medcls.studies.profiles import PROFILES
-from medcls.xdecompo.methods import Method, Starts, Trial
+from medcls.methods.xdecompo import Variant
+from medcls.models.hybrid import HYBRID_FROM_SCRATCH
+from medcls.studies.profiles import BRAIN_PROFILES
+from medcls.studies.tasks import Experiment
+from medcls.training import loop
+from medcls.training.fitting import Blueprint, fit_classifier, labelled_pixels
+from medcls.training.schedules import Schedule
+from medcls.xdecompo.pretraining import PretrainedBackbones
 
 SCHEDULE = Schedule(3, 16, 1e-3)
+SMALL = Preprocessing(32)
 
 
 def test_a_change_recomputes_exactly_what_depends_on_it(scans, tiny, tmp_path, fresh_cache):
     folder = shutil.copytree(scans, tmp_path / "scans")
-    settings, manifest = replace(PROFILES["brain"]["smoke"], **tiny, size=64), read_manifest(folder)
-    split = split_by_patient(manifest, fold=0)
+    settings = replace(BRAIN_PROFILES["smoke"], **tiny, size=64)
+    split = split_by_patient(assign_groups(read_manifest(folder)), fold=0)
 
     def computed(split=split, settings=settings):
-        before = set(fresh_cache.glob("*/*/"))
-        Trial(Starts(manifest, [], settings), split).predict(Method(), "FC")
-        return {entry.parent.name for entry in set(fresh_cache.glob("*/*/")) - before}
+        before = set(all_entries())
+        Experiment(PretrainedBackbones(settings), split).trial(Variant()).predictions()
+        return {entry.parent.name for entry in set(all_entries()) - before} - {"file digests"}
 
-    assert computed() == {"pretrained", "decode", "embed", "training", "probabilities"}
+    assert computed() == {"starting_weights", "trial_run", "pixels", "features", "training", "predictions"}
     assert computed() == set()
-    assert computed(settings=replace(settings, schedule=SCHEDULE)) == {"training", "probabilities"}
+    assert computed(settings=replace(settings, schedule=SCHEDULE)) == {"training", "predictions"}
     relabelled = split.train.assign(label=split.train.label.array[::-1])
-    assert computed(replace(split, train=relabelled)) == {"training", "probabilities"}
+    assert computed(replace(split, train=relabelled)) == {"training", "predictions"}
     assert computed(replace(split, test=split.test.assign(label=split.test.label.array[::-1]))) == set()
     Image.new("L", (96, 96), 9).save(split.test.path.iloc[0])
-    assert computed() == {"decode", "embed", "probabilities"}
-
-
-def test_changed_code_is_recomputed(fresh_cache):
-    def run(factor):
-        scope = {"__name__": "__main__"}
-        exec(f"def helper(x): return {factor} * x\ndef work(x): return helper(x)", scope)
-        return stage(scope["work"])(5)
-
-    assert [run(2), run(3), run(2)] == [10, 15, 10]
-    assert len(list(fresh_cache.glob("work/*/"))) == 2
+    assert computed() == {"pixels", "features", "predictions"}
 
 
 def trained(manifest, schedule=SCHEDULE, seed=0):
-    few = labelled(decode(list(manifest.path), 32), manifest[::4])
-    return fit(partial(hybrid, 32, 3), few, few, schedule, seed)
+    few = labelled_pixels(manifest[::4], SMALL)
+    blueprint = Blueprint.on(HYBRID_FROM_SCRATCH, class_names(manifest), SMALL)
+    return fit_classifier(blueprint, few, few, schedule, seed)
 
 
 def test_an_interrupted_training_resumes_to_the_same_weights(manifest, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "straight"))
-    straight, step, steps = trained(manifest), torch.optim.SGD.step, []
+    straight = trained(manifest)
+    step = torch.optim.SGD.step
+    steps = []
 
     def counted(optimiser):
         steps.append(1)
@@ -84,7 +84,8 @@ def test_an_interrupted_training_resumes_to_the_same_weights(manifest, tmp_path,
         trained(manifest)
     resumed = trained(manifest)
     assert len(steps) == 8 + 3
-    assert resumed.state.digest == straight.state.digest and resumed.history.equals(straight.history)
+    assert resumed.weights.digest == straight.weights.digest
+    assert resumed.history.equals(straight.history)
 
 
 def test_a_diverging_loss_saves_nothing(manifest, fresh_cache):
@@ -94,15 +95,18 @@ def test_a_diverging_loss_saves_nothing(manifest, fresh_cache):
 
 
 def test_streamed_rows_equal_resident_rows(manifest):
-    rows, at = decode(list(manifest.path), 32), torch.tensor([5, 0, 5, 99])
-    assert torch.equal(reader(rows, budget=0)(at), reader(rows)(at))
+    rows = decode(manifest.path, SMALL)
+    wanted = torch.tensor([5, 0, 5, 99])
+    assert torch.equal(batch_reader(rows, room=0)(wanted), batch_reader(rows)(wanted))
 
 
 def test_a_truncated_entry_is_recomputed(manifest, fresh_cache):
-    rows = decode(list(manifest.path), 32)
+    rows = decode(manifest.path, SMALL)
     pixels = rows.load()
-    rows.file.path.write_bytes(b"short")
-    assert torch.equal(decode(list(manifest.path), 32).load(), pixels)
+    rows.files[0].path.write_bytes(b"short")
+    with pytest.raises(OSError, match="cut short"):
+        rows.load()
+    assert torch.equal(decode(manifest.path, SMALL).load(), pixels)
 
 
 @stage
@@ -121,7 +125,8 @@ def test_two_runs_share_one_computation(tmp_path, fresh_cache):
 
 def test_a_full_disk_leaves_the_old_folder_whole(tmp_path, monkeypatch):
     write_folder(tmp_path, "tables", {"a": b"old", "b": b"old"})
-    before, write = {path: path.read_bytes() for path in tmp_path.iterdir()}, Path.write_bytes
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    write = Path.write_bytes
 
     def filling(path, data):
         write(path, data[:3])
@@ -134,31 +139,77 @@ def test_a_full_disk_leaves_the_old_folder_whole(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_workers_give_the_serial_results_and_survive_a_failure(manifest, tiny, tmp_path, monkeypatch):
-    def calls():
-        starts = Starts(manifest, [], replace(PROFILES["brain"]["smoke"], **tiny, size=64))
-        return [
-            partial(Trial(starts, split_by_patient(manifest, f)).predict, Method(), "FC") for f in range(3)
-        ]
-
-    monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "serial"))
-    serial = Cluster().run(calls())
-    monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "spread"))
-    with pytest.raises(InputError, match=r"(?s)1 call\(s\) failed.*log: .*math domain error"):
-        Cluster(workers=2).run([partial(math.sqrt, -1), *calls()])
-    assert len(list(tmp_path.glob("spread/training/*/seal.json"))) == 3
-    stage_seconds.clear()
-    assert all(a.equals(b) for a, b in zip(serial, Cluster(workers=2).run(calls()), strict=True))
-    assert stage_seconds
+@stage
+def megabyte(fill):
+    return write_array([torch.full((1, 10**6), fill, dtype=torch.uint8)])
 
 
-def test_a_pre_empted_job_starts_again_and_keeps_its_finished_stages(tmp_path, fresh_cache):
-    def work():
-        value = stage(lambda: os.getpid())()
-        if not (tmp_path / "pre-empted").exists():
-            (tmp_path / "pre-empted").touch()
-            signal.raise_signal(signal.SIGUSR2)  # what Slurm sends
-        return value, os.getpid()
+def test_the_cache_stays_under_its_limit_and_keeps_what_is_in_use(fresh_cache, monkeypatch):
+    monkeypatch.setenv("MEDCLS_CACHE_GB", "0.0045")
+    in_use = megabyte(0)
+    for fill in range(1, 12):
+        megabyte(fill)
+        assert cache_sizes().total() <= 4.5e6
+    assert len(all_entries()) == 4
+    assert not in_use.load().any()
 
-    [(first, second)] = Cluster(workers=1).run([work])
-    assert first != second
+
+def test_a_fit_that_needs_more_than_the_limit_finishes_and_then_keeps_to_it(
+    medcls, scans, tiny, tmp_path, fresh_cache, monkeypatch
+):
+    monkeypatch.setenv("MEDCLS_CACHE_GB", "0.001")
+    options = ["--backbone", tiny["backbone"], "--weights", tiny["weights"], "--size", 64, "--steps", 4]
+    assert medcls("fit", scans, "--out", tmp_path / "model", "--method", "xdecompo", *options) is None
+    assert cache_sizes().total() <= 1e6
+
+
+def test_a_result_that_points_into_an_evicted_entry_is_recomputed(fresh_cache):
+    @stage
+    def borrowed():
+        return megabyte(3)[:1]
+
+    borrowed()
+    shutil.rmtree(fresh_cache / "megabyte")
+    assert borrowed().load().unique().tolist() == [3]
+
+
+HOLDER = """
+import sys, uuid
+from medcls.compute.entries import cache_folder, fill_entry
+from medcls.compute.eviction import hold
+entry = cache_folder() / "held" / uuid.uuid4().hex
+fill_entry(entry, str)
+hold(entry, owner=hold)
+print("holding", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_another_process_holds_its_entries_until_it_dies(fresh_cache):
+    with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=-1, stdout=-1) as holder:
+        assert holder.stdout.readline().strip() == b"holding"
+        prune_cache(days=0)
+        assert len(all_entries()) == 1
+        holder.kill()
+    prune_cache(days=0)
+    assert not all_entries()
+
+
+def test_the_cache_command_works_where_lock_files_vanish(medcls, fresh_cache, monkeypatch, capsys):
+    monkeypatch.setattr("medcls.compute.entries.FileLock", SoftFileLock)  # as on Windows
+    megabyte(1)
+    gc.collect()
+    assert not list(fresh_cache.glob("megabyte/*.lock"))
+    assert medcls("cache") is None
+    assert "1.0 MB  megabyte" in capsys.readouterr().out
+    assert medcls("cache", "--prune", 0) is None
+    assert not list(fresh_cache.glob("megabyte/*"))
+
+
+def test_pruning_spares_what_is_not_ours(fresh_cache):
+    theirs = fresh_cache / "mlruns" / ("a" * 32) / "metrics.txt"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("a year of work")
+    theirs.parent.with_suffix(".lock").touch()
+    prune_cache(days=0)
+    assert theirs.exists()

@@ -16,10 +16,10 @@ from medcls.data.catalogue import ARCHIVES, Archive
 from medcls.data.images import read_image
 from medcls.data.manifests import read_manifest
 from medcls.data.phantoms import mri_phantom, tissue_phantom, write_phantoms
-from medcls.evaluation.predictions import correct
+from medcls.methods.xdecompo import Variant
+from medcls.stats.predictions import correct
 from medcls.studies.parameters import check_parameters
 from medcls.studies.profiles import brain_task
-from medcls.xdecompo.methods import Method
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_brain_through_to_a_study(host, medcls, tmp_path):
         "size": 64,
     }
     task = brain_task(check_parameters("brain", settings))
-    assert correct(task.predictions("", {"b": Method()}, task.folds)["b"]).mean() > 0.5
+    assert correct(task.predictions("", {"b": Variant()}, task.folds)["b"]).mean() > 0.5
 
 
 def test_bach_takes_only_the_photographs(host, medcls, tmp_path):

@@ -9,7 +9,8 @@ from PIL import Image
 from pydicom.uid import RLELossless
 
 from medcls.data.files import InputError, image_files
-from medcls.data.images import embedded_patient, read_image
+from medcls.data.formats import open_image
+from medcls.data.images import read_image
 from medcls.data.phantoms import mri_phantom, tissue_phantom
 
 GREY = mri_phantom(0, 0, np.random.default_rng(0), (48, 64))[0]
@@ -90,7 +91,9 @@ def test_embedded_patients(tmp_path):
     write_dicom(tmp_path / "a", GREY, PatientID="007")
     write_mat(tmp_path / "b", GREY, patient="MR01B")
     pillow(GREY, "L", "png")(tmp_path / "c")
-    assert [embedded_patient(tmp_path / name) for name in "abc"] == ["007", "MR01B", ""]
+    for name, patient in {"a": "007", "b": "MR01B", "c": ""}.items():
+        with open_image(tmp_path / name) as file:
+            assert file.patient == patient
 
 
 def test_litter_is_not_an_image(tmp_path):

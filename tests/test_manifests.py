@@ -1,12 +1,13 @@
-import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from medcls.data.files import InputError
+from medcls.data.groups import assign_groups
 from medcls.data.manifests import read_manifest
-from medcls.data.splits import groups, hold_out, split_by_patient
+from medcls.data.splits import hold_out, split_by_patient
+from medcls.studies.study import require_clean
 
 CLEAN = "path,label,patient\nx/a.png,NA,007\nx/b.png,None,7\n"
 
@@ -58,16 +59,16 @@ def test_ambiguity_is_named(text, cause, tmp_path):
     st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from(["", *"pqrstuvw"])), min_size=30, max_size=60)
 )
 def test_no_patient_is_on_both_sides(rows):
-    table = pd.DataFrame(rows, columns=["label", "patient"])
+    table = assign_groups(pd.DataFrame(rows, columns=["label", "patient"]))
     try:
         kept, held = hold_out(table, 0.25)
     except InputError:
-        assert groups(table).groupby(table.label).nunique().min() == 1
+        assert table.group.groupby(table.label).nunique().min() == 1
     else:
-        assert not set(groups(kept)) & set(groups(held))
+        assert not set(kept.group) & set(held.group)
         assert set(kept.label) == set(table.label) and len(kept) + len(held) == len(table)
 
 
 def test_a_study_refuses_folds_that_split_a_patient(manifest):
     with pytest.raises(InputError, match="both inside and outside"):
-        split_by_patient(manifest.assign(fold=np.arange(len(manifest)) % 2), fold=0)
+        require_clean(split_by_patient(manifest.assign(fold=manifest.fold.mask(manifest.index == 143, 0)), 0))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from medcls.evaluation.metrics import scores
+from medcls.stats.metrics import model_metrics
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(3, 6))
@@ -12,8 +12,11 @@ def test_metrics_agree_with_scikit_learn(seed, classes):
     rng = np.random.default_rng(seed)
     truth = np.r_[np.arange(classes), rng.integers(classes, size=40)]
     counts = rng.integers(1, 4, (len(truth), classes))  # many ties
-    p, weights = counts / counts.sum(1, keepdims=True), rng.integers(1, 4, len(truth))
-    ours, called, w = scores(truth, p, weights[None].astype(float)), p.argmax(1), {"sample_weight": weights}
+    p = counts / counts.sum(1, keepdims=True)
+    weights = rng.integers(1, 4, len(truth))
+    ours = model_metrics(truth, p, weights[None].astype(float))
+    called = p.argmax(1)
+    w = {"sample_weight": weights}
     tables = metrics.multilabel_confusion_matrix(truth, called, **w)
     theirs = {
         "accuracy": metrics.accuracy_score(truth, called, **w),

@@ -7,14 +7,18 @@ import tifffile
 import torch
 from torchvision.models import alexnet
 
-from medcls.breast.transfer import EXPERIMENTS, Transfer
+from medcls.compute.decoding import decode
 from medcls.data.manifests import read_manifest
+from medcls.data.patches import TWELVE
 from medcls.data.phantoms import tissue_phantom
-from medcls.engine.fitting import fit, labelled
+from medcls.data.preprocessing import Preprocessing
+from medcls.methods.transfer import EXPERIMENTS, Transfer
+from medcls.methods.xdecompo import PAPER_VARIANTS
 from medcls.studies.breast_task import BREAST_PROFILES
 from medcls.studies.parameters import check_parameters
-from medcls.studies.profiles import PROFILES, crc_tasks
-from medcls.xdecompo.methods import METHODS
+from medcls.studies.profiles import BRAIN_PROFILES, CRC_PROFILES, crc_tasks
+from medcls.training.budgets import Budget
+from medcls.training.fitting import fit_classifier
 
 
 def write_tiffs(folder, classes, each, shape, scale=1):
@@ -29,7 +33,7 @@ def write_tiffs(folder, classes, each, shape, scale=1):
 
 
 def test_only_the_paper_profile_is_at_full_scale(tmp_path):
-    brain = PROFILES["brain"]["paper"]
+    brain = BRAIN_PROFILES["paper"]
     assert (brain.backbone, brain.size, brain.pool_size, brain.features) == (
         "resnet50.tv_in1k",
         224,
@@ -47,38 +51,38 @@ def test_colorectal_in_the_official_layout(tiny, tmp_path, monkeypatch):
     write_tiffs(tmp_path / "CRC-VAL-HE-7K", ["ADI", "MUC", "STR", "TUM"], 8, (224, 224))
     write_tiffs(tmp_path / "NCT-CRC-HE-100K", ["ADI", "TUM"], 20, (224, 224))
     torch.save({name: w.half() for name, w in alexnet().state_dict().items()}, tmp_path / "alexnet.pth")
-    paper = PROFILES["crc"]["paper"]
+    paper = CRC_PROFILES["paper"]
     coder = replace(paper.autoencoder, schedule=replace(paper.autoencoder.schedule, epochs=1))
     brief = replace(paper, autoencoder=coder, pretext=replace(paper.pretext, epochs=1), min_points=5)
-    monkeypatch.setitem(PROFILES["crc"], "paper", brief)
+    monkeypatch.setitem(CRC_PROFILES, "paper", brief)
     given = {"profile": "paper", "data": tmp_path, "out": tmp_path / "out", "epochs": 1, **tiny}
     [task] = crc_tasks(check_parameters("crc", given | {"alexnet_weights": tmp_path / "alexnet.pth"}))
-    [table] = task.predictions("", {"x": METHODS["XDecompo"]}, task.headline, "Conv5-1").values()
-    assert task.image.features.rows.shape == (1000,) and task.image.starts.pool.rows.shape == (3, 224, 224)
+    [table] = task.predictions("", {"x": PAPER_VARIANTS["XDecompo"]}, task.headline, "Conv5-1").values()
+    split = task.by_image.split
+    features = task.by_image.method(PAPER_VARIANTS["XDecompo"]).clustered_features(split.train, split.val)
+    assert features.rows.shape == (1000,) and task.by_image.backbones.pool.rows.shape == (3, 224, 224)
     assert list(table.label.cat.categories) == ["ADI", "STR", "TUM"]
     assert np.allclose(table.filter(like="p_").sum(axis=1), 1)
 
 
 def test_breast_at_512_pixels_from_16_bit_tiffs(tmp_path, monkeypatch):
     write_tiffs(tmp_path, ["Benign", "Normal"], 1, (1536, 2048), scale=257)
-    manifest, paper = read_manifest(tmp_path), BREAST_PROFILES["paper"]
-    transfer, calls = Transfer(manifest, {}, paper), []
-    assert (len(transfer.patches), transfer.patches.shape) == (24, (3, 512, 512))
-    assert np.array_equal(
-        transfer.patches[:1].load()[0].permute(1, 2, 0), tifffile.imread(manifest.path[0])[:512, :512] // 257
-    )
+    manifest = read_manifest(tmp_path)
+    paper = BREAST_PROFILES["paper"]
+    method = Transfer(Preprocessing(paper.size, TWELVE), paper, EXPERIMENTS["2"])
+    patches = decode(manifest.path, method.preprocessing)
+    assert (len(patches), patches.shape) == (24, (3, 512, 512))
+    corner = tifffile.imread(manifest.path[0])[:512, :512] // 257
+    assert np.array_equal(patches[:1].load()[0].permute(1, 2, 0), corner)
 
-    monkeypatch.setattr("medcls.breast.transfer.fit", lambda *arguments: calls.append(arguments))
-    transfer.train(EXPERIMENTS["2"], type("Split", (), {"train": manifest, "val": manifest}))
-    [(build, _, _, schedule, seed, augment)] = calls
-    assert (schedule.optimiser, schedule.lr, schedule.batch, schedule.epochs, schedule.epoch_size) == (
-        "sgd",
-        1e-3,
-        64,
-        100,
-        240,
-    )
+    def briefly(blueprint, train, val, schedule, seed, augment):
+        assert (schedule.optimiser, schedule.lr, schedule.batch) == ("sgd", 1e-3, 64)
+        assert (schedule.epochs, schedule.epoch_size) == (100, 240)
+        two = train[::12]  # a batch of 64 needs a GPU's memory
+        return fit_classifier(
+            blueprint, two, two, replace(schedule, epochs=2, epoch_size=None), seed, augment
+        )
 
-    two = labelled(transfer.patches[::12], manifest)  # a batch of 64 needs a GPU's memory
-    history = fit(build, two, two, replace(schedule, epochs=2, epoch_size=None), seed, augment).history
+    monkeypatch.setattr("medcls.breast.training.fit_classifier", briefly)
+    history = method.fit(manifest, manifest, Budget(), seed=0).trained.history
     assert list(history.steps) == [1, 2] and history.val_loss.nunique() == 2

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 import time
 
 import nbformat
@@ -11,10 +12,10 @@ import psutil
 import pytest
 
 from medcls.data.files import InputError
-from medcls.data.outputs import contents
-from medcls.evaluation.claims import CLAIM_COLUMNS
-from medcls.runner import execute, notebooks, publish
+from medcls.data.outputs import read_contents
+from medcls.stats.claims import CLAIM_COLUMNS
 from medcls.studies.parameters import STUDIES
+from medcls.studies.runner import execute_notebook, notebooks_folder, publish
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_bad_parameters_are_refused(medcls, arguments, message):
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_notebook_has_its_parameters_and_defaults(study):
-    [path] = notebooks().glob(f"9?_{study}.ipynb")
+    [path] = notebooks_folder().glob(f"9?_{study}.ipynb")
     [cell] = [c for c in nbformat.read(path, 4).cells if "parameters" in c.metadata.get("tags", [])]
     exec(cell.source, {}, values := {})
     assert values == STUDIES[study]().model_dump()
@@ -55,7 +56,21 @@ def test_a_failing_cell_is_a_few_lines(tmp_path):
         tmp_path / "a.ipynb",
     )
     with pytest.raises(InputError, match=r"^ZeroDivisionError: division by zero\nCell 2 failed.*b\.ipynb$"):
-        execute(tmp_path / "a.ipynb", tmp_path / "b.ipynb", {})
+        execute_notebook(tmp_path / "a.ipynb", tmp_path / "b.ipynb", {})
+
+
+def test_a_notebook_runs_in_this_python_whatever_kernels_are_installed(tmp_path, monkeypatch):
+    other = tmp_path / "kernels" / "python3"
+    other.mkdir(parents=True)
+    (other / "kernel.json").write_text(
+        json.dumps({"argv": ["false"], "display_name": "x", "language": "python"})
+    )
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    cells = [nbformat.v4.new_code_cell("import sys; print(sys.executable, end='')")]
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}})
+    nbformat.write(notebook, tmp_path / "a.ipynb")
+    execute_notebook(tmp_path / "a.ipynb", tmp_path / "b.ipynb", {})
+    assert nbformat.read(tmp_path / "b.ipynb", 4).cells[-1].outputs[0].text == sys.executable
 
 
 def wait_until(condition):
@@ -65,17 +80,21 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
+def finished_trainings(cache):
+    return [seal for seal in cache.glob("training/*/seal.json") if seal.stat().st_size]
+
+
 def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fresh_cache):
     command, out = ["reproduce", "breast", "-p", "seeds", "1", "-p", "epochs", "1", "--out"], tmp_path / "run"
     for how, done in [(signal.SIGINT, 1), (signal.SIGKILL, 3)]:
         run = spawn(*command, out)
-        wait_until(lambda done=done: len(list(fresh_cache.glob("training/*/seal.json"))) >= done)
+        wait_until(lambda done=done: len(finished_trainings(fresh_cache)) >= done)
         kernels = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(how)
         assert run.wait(60) != 0 and kernels
         wait_until(lambda left=kernels: all(not k.is_running() or k.status() == "zombie" for k in left))
         assert not (out / "report.html").exists()
-    sealed = {path: path.stat().st_mtime_ns for path in fresh_cache.glob("training/*/seal.json")}
+    sealed = {path: path.stat().st_mtime_ns for path in finished_trainings(fresh_cache)}
     assert medcls(*command, out) is None
     assert all(path.stat().st_mtime_ns == when for path, when in sealed.items())
 
@@ -85,7 +104,7 @@ def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fres
     assert json.loads((out / "provenance.json").read_text())["settings"]["schedule.epochs"] == 1
 
     publish(out, "breast", reports := tmp_path / "reports")
-    public = set(contents(reports / "breast"))
+    public = set(read_contents(reports / "breast").files)
     assert {"tables/table_4.csv", "tables/table_4.tex", "figures/accuracy.pdf"} <= public
     assert not {"predictions.csv", "report.html", "figures/votes.png", "figures/patches.png"} & public
     assert not any(str(tmp_path).encode() in (reports / "breast" / name).read_bytes() for name in public)

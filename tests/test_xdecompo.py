@@ -2,79 +2,72 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from sklearn.metrics import adjusted_rand_score
 
-from medcls.data.files import image_files
+from medcls.compute.decoding import decode
+from medcls.data.groups import assign_groups
 from medcls.data.manifests import read_manifest
-from medcls.data.phantoms import write_phantoms
+from medcls.data.phantoms import phantom_manifest
 from medcls.data.splits import split_by_patient
-from medcls.engine.backbones import TRUNK, embed, pretrained
-from medcls.engine.classifier import predict
-from medcls.engine.fitting import fit, labelled
-from medcls.engine.rows import decode
-from medcls.engine.training import Schedule
-from medcls.evaluation.gradcam import heat_maps
-from medcls.evaluation.heat_scores import localisation
-from medcls.evaluation.predictions import correct
-from medcls.studies.profiles import PROFILES
+from medcls.explain.grad_cam import heat_maps
+from medcls.explain.heat_scores import localisation
+from medcls.methods.xdecompo import PAPER_VARIANTS, Variant
+from medcls.stats.predictions import correct
+from medcls.studies.explanations import explainable
+from medcls.studies.profiles import BRAIN_PROFILES
+from medcls.studies.tasks import Experiment
+from medcls.training.fitting import labelled_pixels
 from medcls.xdecompo.affinity import AutoAffinityPropagation
-from medcls.xdecompo.methods import METHODS, Method, Starts, Trial
+from medcls.xdecompo.pretraining import PretrainedBackbones
 from medcls.xdecompo.pseudo_labels import AutoDBSCAN
-from medcls.xdecompo.tuning import DEPTHS, assembled, tunable
+from medcls.xdecompo.tuning import DEPTHS
 
-SETTINGS = PROFILES["brain"]["smoke"]
+SETTINGS = BRAIN_PROFILES["smoke"]
 
 
 @pytest.fixture(scope="module")
-def trial(manifest, tmp_path_factory):
-    pool = image_files(write_phantoms(tmp_path_factory.mktemp("pool"), patients=8, images=1, seed=1))
-    return Trial(Starts(manifest, pool, SETTINGS), split_by_patient(manifest, fold=0))
-
-
-def test_cached_trunk_training_matches_the_whole_network(manifest, monkeypatch):
-    monkeypatch.setenv("MEDCLS_PRECISION", "float32")
-    few, weights = manifest[::6].reset_index(drop=True), pretrained("resnet18.a1_in1k")
-    images, schedule = decode(list(few.path), 64), Schedule(2, 8, 1e-3, head_lr=0.01)
-    trained = []
-    for skip, rows in enumerate([images, embed(weights, 64, images, TRUNK)]):
-        build = partial(tunable, weights, 64, "Conv5-1", [0, 1, 2], skip)
-        trained.append(fit(build, labelled(rows, few), labelled(rows, few), schedule, seed=0))
-    whole, cached = trained[0].model(), assembled(weights, 64, trained[1])
-    torch.testing.assert_close(cached.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(
-        cached.logits(images.load()), whole.logits(images.load()), atol=1e-3, rtol=1e-3
-    )
+def experiment(manifest):
+    pool = list(phantom_manifest(patients=8, images=1, seed=1).path)
+    return Experiment(PretrainedBackbones(SETTINGS, pool), split_by_patient(manifest, fold=0))
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
-def test_only_the_tuned_layers_change(trial, depth):
-    before = tunable(trial.starts["imagenet"][0].weights, SETTINGS.size, depth, [0, 1, 2])
-    after = trial.network(Method(), depth)().state_dict()
-    changed = {name for name, tensor in before.state_dict().items() if not torch.equal(tensor, after[name])}
-    assert changed == {name for name, parameter in before.named_parameters() if parameter.requires_grad}
-    assert len(changed) == 2 + DEPTHS.index(depth)
+def test_stored_activations_give_the_whole_networks_probabilities(experiment, depth, monkeypatch):
+    monkeypatch.setenv("MEDCLS_PRECISION", "float32")
+    small = replace(experiment, backbones=PretrainedBackbones(replace(SETTINGS, size=64)))
+    fitted = small.trial(PAPER_VARIANTS["DeTraC"], depth).fit()
+    from_pixels = fitted.classifier()(decode(small.split.test.path, small.preprocessing).load())
+    assert np.allclose(fitted.score(small.split.test).images, from_pixels.detach(), atol=1e-4)
 
 
-def test_test_images_influence_nothing(trial, scans, tmp_path, fresh_cache):
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_only_the_tuned_layers_change(experiment, depth):
+    before = experiment.backbones["imagenet"].pretext.backbone.encoder(SETTINGS.size).network.state_dict()
+    after = experiment.trial(Variant(), depth).fit().classifier().encoder.network.state_dict()
+    changed = {name for name, tensor in before.items() if not torch.equal(tensor, after[name])}
+    last_layers = ["layer4.1.conv2.weight", "layer4.1.conv1.weight", "layer4.0.downsample.0.weight"]
+    assert changed == set(last_layers[: DEPTHS.index(depth)])
+
+
+def test_test_images_influence_nothing(experiment, scans, tmp_path, fresh_cache):
     "With other test images and labels, and a cache of its own, every fitted number is the same."
 
     def fitted(folder, cache):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("MEDCLS_CACHE", str(cache))
-            manifest = read_manifest(folder)
+            manifest = assign_groups(read_manifest(folder))
             if folder != scans:
                 manifest.loc[manifest.fold == 0, "label"] = "solid"
-            starts = Starts(manifest, trial.starts.unlabelled, replace(SETTINGS, size=64))
-            other, method = Trial(starts, split_by_patient(manifest, fold=0)), METHODS["XDecompo"]
-            state = load_file(other.tune(method, "Conv5-1").state.path)
-            return state | {"sub-classes": torch.tensor(other.decomposition(method).labels)}
+            backbones = PretrainedBackbones(replace(SETTINGS, size=64), experiment.backbones.unlabelled)
+            other = Experiment(backbones, split_by_patient(manifest, fold=0))
+            variant = PAPER_VARIANTS["XDecompo"]
+            tensors = other.trial(variant, "Conv5-1").fit().classifier().state_dict()
+            return tensors | {"sub-classes": torch.tensor(other.decomposition(variant.divide).labels)}
 
     changed = shutil.copytree(scans, tmp_path / "changed")
     for path in read_manifest(changed).query("fold == 0").path:
@@ -82,30 +75,31 @@ def test_test_images_influence_nothing(trial, scans, tmp_path, fresh_cache):
     torch.testing.assert_close(fitted(scans, tmp_path / "a"), fitted(changed, tmp_path / "b"), atol=0, rtol=0)
 
 
-def test_shuffled_labels_give_chance(trial):
+def test_shuffled_labels_give_chance(experiment):
+    def accuracy(split):
+        table = replace(experiment, split=split).trial(Variant()).predictions()
+        return correct(table[table.part == "test"]).mean()
+
+    def shuffled(rows, rng):
+        return rows.assign(label=rows.label.array[rng.permutation(len(rows))])
+
+    split = experiment.split
     scores = []
-    for seed in range(5):
-        shuffle = np.random.default_rng(seed).permutation
-        parts = {
-            n: (rows := getattr(trial.split, n)).assign(label=rows.label.array[shuffle(len(rows))])
-            for n in ("train", "val")
-        }
+    for rng in map(np.random.default_rng, range(5)):
         scores.append(
-            correct(Trial(trial.starts, replace(trial.split, **parts)).predict(Method(), "FC")).mean()
+            accuracy(replace(split, train=shuffled(split.train, rng), val=shuffled(split.val, rng)))
         )
     assert 0.2 < np.mean(scores) < 0.47
-    assert correct(trial.predict(Method(), "FC")).mean() > 0.7
+    assert accuracy(split) > 0.7
 
 
-def test_grad_cam_finds_the_planted_lesion(trial):
-    test, network = (
-        labelled(trial.starts.images, trial.split.test),
-        trial.network(METHODS["DeTraC"], "Conv5-1"),
-    )
-    masks = decode(list(trial.split.test["mask"]), SETTINGS.size)
-    share, area = localisation(heat_maps(network, test.rows, test.labels), masks).share, masks.load() / 255
-    assert share.mean() > 1.5 * area.mean()
-    assert predict(network(), test.rows).sum(1) == pytest.approx(1, abs=1e-5)
+def test_grad_cam_finds_the_planted_lesion_from_pixels_and_from_activations(experiment):
+    model = explainable(experiment, PAPER_VARIANTS["DeTraC"], "Conv5-1")
+    maps = heat_maps(model.top, model.activations)
+    masks = decode(experiment.split.test["mask"], experiment.preprocessing)
+    assert localisation(maps, masks).share.mean() > 1.5 * (masks.load() / 255).mean()
+    from_pixels = heat_maps(model.whole, labelled_pixels(experiment.split.test, experiment.preprocessing))
+    assert (from_pixels - maps).abs().mean() < 0.02
 
 
 @pytest.mark.parametrize("n", [60, 20_000])

@@ -1,0 +1,128 @@
+"""Local workers for real, and Slurm against stand-ins for its commands."""
+
+import math
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from medcls.compute import jobs, slurm
+from medcls.compute.cache import stage
+from medcls.compute.entries import SECONDS_BY_ENTRY
+from medcls.compute.jobs import Executor
+from medcls.compute.threads import allocated_cores
+from medcls.data.files import InputError
+from medcls.data.splits import split_by_patient
+from medcls.methods.xdecompo import Variant
+from medcls.studies.profiles import BRAIN_PROFILES
+from medcls.studies.tasks import Experiment
+from medcls.xdecompo.pretraining import PretrainedBackbones
+
+
+def test_workers_give_the_serial_results_and_survive_a_failure(manifest, tiny, tmp_path, monkeypatch):
+    def calls():
+        backbones = PretrainedBackbones(replace(BRAIN_PROFILES["smoke"], **tiny, size=64))
+        experiments = [Experiment(backbones, split_by_patient(manifest, fold)) for fold in range(3)]
+        return [experiment.trial(Variant()).predictions for experiment in experiments]
+
+    monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "serial"))
+    serial = Executor().run(calls())
+    monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "spread"))
+    with pytest.raises(InputError, match=r"(?s)1 call\(s\) failed.*log: .*ValueError"):
+        Executor(workers=2).run([partial(math.sqrt, -1), *calls()])
+    assert len(list(tmp_path.glob("spread/training/*/value.pickle"))) == 3
+    SECONDS_BY_ENTRY.clear()
+    spread = Executor(workers=2).run(calls())
+    assert all(a.equals(b) for a, b in zip(serial, spread, strict=True))
+    assert SECONDS_BY_ENTRY
+
+
+def test_a_pre_empted_job_starts_again_and_keeps_its_finished_stages(tmp_path, fresh_cache):
+    def work():
+        value = stage(lambda: os.getpid())()
+        if not (tmp_path / "pre-empted").exists():
+            (tmp_path / "pre-empted").touch()
+            signal.raise_signal(signal.SIGUSR2)  # what Slurm sends
+        return value, os.getpid()
+
+    [(first, second)] = Executor(workers=1).run([work])
+    assert first != second
+
+
+@pytest.mark.parametrize("cards", ["2,3", None])
+def test_a_worker_sees_its_parents_gpus(cards, fresh_cache, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if cards:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
+    assert Executor(workers=1).run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")]) == [cards]
+
+
+def test_workers_are_dealt_over_the_cards_and_share_the_cores(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDCLS_DEVICE", "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(jobs, "allocated_cores", lambda: 12)
+    monkeypatch.setattr("submitit.LocalExecutor.submit_array", lambda executor, shares: executor.python)
+    shares = [jobs.Share([], "") for _ in range(3)]
+    assert "OMP_NUM_THREADS=4" in jobs._start_locally(shares, tmp_path)
+    assert [share.device for share in shares] == ["cuda:0", "cuda:1", "cuda:0"]
+
+
+def test_threads_follow_the_allocation(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 128)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    assert allocated_cores() == 8
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
+    assert allocated_cores() == 4
+
+
+@pytest.fixture
+def cluster(tmp_path, fresh_cache, monkeypatch):
+    "`cluster(squeue)` installs an `sbatch` that only records what it is given, and this `squeue` script."
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    for name in ("POLL_SECONDS", "LATE_RESULT_SECONDS", "NO_ANSWER_SECONDS"):
+        monkeypatch.setattr(slurm, name, 1 if name == "POLL_SECONDS" else 0)
+
+    def install(squeue):
+        scripts = {
+            "sbatch": f'cp "$1" {tmp_path}/script; env > {tmp_path}/environment; echo Submitted batch job 7',
+            "srun": "",
+            "squeue": squeue,
+            "scancel": f'echo "$@" >> {tmp_path}/cancelled',
+        }
+        for name, script in scripts.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+            (tmp_path / name).chmod(0o755)
+
+    return install
+
+
+def test_a_task_asks_for_memory_and_inherits_no_binding(cluster, tmp_path, monkeypatch):
+    cluster("echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1")
+    monkeypatch.setenv("SLURM_CPU_BIND", "quiet,mask_cpu:0x3")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "3000")
+    monkeypatch.setenv("SBATCH_PARTITION", "long")
+    with pytest.raises(InputError, match="ended without a result"):
+        Executor(slurm=True).run([int, int])
+    assert f"--mem={3000 * allocated_cores()}M" in (tmp_path / "script").read_text()
+    submitted = (tmp_path / "environment").read_text()
+    assert "SBATCH_PARTITION=long" in submitted
+    assert "SLURM_CPU_BIND" not in submitted and "SLURM_MEM_PER_CPU" not in submitted
+    assert os.environ["SLURM_CPU_BIND"] == "quiet,mask_cpu:0x3"
+
+
+@pytest.mark.parametrize(
+    ("squeue", "cause"),
+    [
+        ("", "ended without a result"),
+        ("echo 7 PartitionTimeLimit", "never start"),
+        ("exit 1", "does not answer"),
+    ],
+)
+def test_a_lost_task_is_not_waited_for(squeue, cause, cluster, tmp_path):
+    cluster(squeue)
+    with pytest.raises(InputError, match=cause):
+        Executor(slurm=True).run([int])
+    assert "7" in (tmp_path / "cancelled").read_text()
