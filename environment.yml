@@ -6,10 +6,10 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
-  - pytorch>=2.9
+  - pytorch>=2.11
   - torchvision
   - timm
-  - scikit-learn
+  - scikit-learn>=1.8
   - pandas
   - matplotlib-base
   - seaborn-base

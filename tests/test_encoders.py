@@ -50,7 +50,7 @@ def test_a_file_of_another_network_is_refused(name, tensors, cause, tmp_path):
 
 
 @pytest.mark.parametrize("classes", [0, 7, 1000])
-@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_vit", SWIN])
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_vit", "levit_128s", SWIN])
 def test_a_file_gives_timms_own_features_whatever_its_classifier(name, classes, tmp_path):
     torch.manual_seed(0)
     theirs = timm.create_model(name, num_classes=classes).eval()
@@ -103,6 +103,13 @@ def test_a_network_that_cannot_be_cut_is_tuned_whole_to_the_same_result(scans, t
     cut = probabilities()
     monkeypatch.setattr(cutting, "trace", lambda network: None)
     assert np.allclose(probabilities(), cut, atol=1e-3)
+
+
+def test_a_network_without_a_feature_map_predicts_and_says_that_it_cannot_explain(scans, tmp_path):
+    file = saved(tmp_path, random_tensors("pit_ti_224"))
+    fitted = ImageClassifier("finetune", "pit_ti_224", file, size=64, steps=1).fit(scans)
+    with pytest.raises(InputError, match="no single feature map"):
+        fitted.explain(scans / "ring")
 
 
 def test_a_size_that_the_network_cannot_take_is_named(tmp_path):

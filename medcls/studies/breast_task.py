@@ -36,7 +36,7 @@ BREAST_PROFILES = {
     "smoke": _scale_down(size=32, epochs=2),
 }
 
-# %% ../../notebooks/library/studies/breast_task.ipynb #234b8e52
+# %% ../../notebooks/library/studies/breast_task.ipynb #eea9b952
 def _pretrain(method: Transfer) -> None:
     method.pretrain()
 
@@ -65,12 +65,11 @@ class BreastTask:
         "Predictions on the validation and test images: the six experiments, or those and the controls."
         plans = EXPERIMENTS | CONTROLS if controls else EXPERIMENTS
         seeds = self.study.seeds if protocol == "patient" and not controls else 1
-        executor = self.study.executor
-        if executor.is_parallel:
-            executor.run([partial(_pretrain, self.method(plan)) for plan in plans.values() if plan.source])
-        table = run_trials(
-            [self.trial(name, protocol, seed) for seed, name in product(range(seeds), plans)], executor
+        self.study.run_once(
+            {plan: partial(_pretrain, self.method(plan)) for plan in plans.values() if plan.source}
         )
+        trials = [self.trial(name, protocol, seed) for seed, name in product(range(seeds), plans)]
+        table = run_trials(trials, self.study.executor)
         self.study.predictions["controls" if controls else protocol] = table
         return table
 

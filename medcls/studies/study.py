@@ -6,10 +6,10 @@
 __all__ = ['SPLIT_NAMES', 'SEEDS', 'SMOKE_SEEDS', 'SAVED_DECIMALS', 'with_parameters', 'list_reductions', 'Study',
            'require_clean', 'finish_study']
 
-# %% ../../notebooks/library/studies/study.ipynb #e3c66662
+# %% ../../notebooks/library/studies/study.ipynb #b37f87ab
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def list_reductions(ours: Any, paper: Any) -> pd.DataFrame:
     ]
     return pd.DataFrame(rows, columns=["setting", "paper", "this run"])
 
-# %% ../../notebooks/library/studies/study.ipynb #497566f4
+# %% ../../notebooks/library/studies/study.ipynb #608331e2
 SPLIT_NAMES = {
     "image": "by image, as in the paper",
     "patient": "by patient",
@@ -89,6 +89,7 @@ class Study:
         self.report = Report(title, f"{images}; {self.profile} profile; {hardware()}")
         self.claims: dict[tuple[str, str], Claim] = {}
         self.predictions: dict[str, pd.DataFrame] = {}  # by the analysis that made them
+        self._done: set[Any] = set()
 
     @property
     def full_scale(self) -> bool:
@@ -105,6 +106,11 @@ class Study:
     def section(self, split: str, topic: str = "") -> Section:
         "The part of the report that rests on `split`, which is a key of `SPLIT_NAMES` or plain words."
         return Section(self.report, SPLIT_NAMES.get(split, split), topic)
+
+    def run_once(self, calls: Mapping[Any, Callable[[], None]]) -> None:
+        "Run those of `calls` whose keys this study has not seen, to fill the cache for the next trials."
+        self.executor.run([call for key, call in calls.items() if key not in self._done])
+        self._done.update(calls)
 
     def claim(self, claim: Claim) -> None:
         self.claims[claim.claim, claim.protocol] = claim

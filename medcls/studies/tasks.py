@@ -28,7 +28,7 @@ from ..xdecompo.decomposition import Decomposition, Divider
 from ..xdecompo.pretraining import PretrainedBackbones, Start
 from ..xdecompo.tuning import SHALLOWEST
 
-# %% ../../notebooks/library/studies/tasks.ipynb #3ac0bc8e
+# %% ../../notebooks/library/studies/tasks.ipynb #66abea0a
 @dataclass(frozen=True, eq=False)
 class Experiment:
     "Any variant of XDecompo, on one split. `epoch_size` fixes the examples in an epoch."
@@ -51,12 +51,14 @@ class Experiment:
         "The sub-classes of the training images."
         return self.method(Variant(divide=divide)).decomposition(self.split.train, self.split.val)
 
-    def pretrain(self, start: Start) -> None:
-        "Do what all trials from `start` share: its pretext, and its view of the images."
-        rows = pd.concat([self.split.train, self.split.val, self.split.test])
-        frozen_examples(rows, self.preprocessing, self.backbones[start].tuning.frozen(SHALLOWEST))
 
-# %% ../../notebooks/library/studies/tasks.ipynb #1d1d59fa
+def _prepare_start(backbones: PretrainedBackbones, start: Start, manifest: pd.DataFrame) -> None:
+    "Do what all trials from `start` share: its pretext, and what its frozen layers make of the images."
+    frozen_examples(
+        manifest, Preprocessing(backbones.settings.size), backbones[start].tuning.frozen(SHALLOWEST)
+    )
+
+# %% ../../notebooks/library/studies/tasks.ipynb #207de083
 @dataclass(frozen=True, eq=False)
 class Task:
     "`name` tells apart two tasks of one study; `comparable` says whether the classes are the paper's."
@@ -88,19 +90,19 @@ class Task:
         seeds: int = 1,
     ) -> dict[str, pd.DataFrame]:
         "Each variant's test predictions, pooled over `experiments` and seeds."
-        executor = self.study.executor
-        if executor.is_parallel:
-            one_for_each_pool = {experiment.backbones: experiment for experiment in experiments}.values()
-            starts = sorted({variant.start for variant in variants.values()})
-            executor.run(
-                [partial(each.pretrain, start) for each, start in product(one_for_each_pool, starts)]
-            )
+        starts = [
+            (each.backbones, variant.start) for each, variant in product(experiments, variants.values())
+        ]
+        self.study.run_once({key: partial(_prepare_start, *key, self.manifest) for key in starts})
         trials = [
             experiment.trial(variants[name], depth, seed, name)
             for name, experiment, seed in product(variants, experiments, range(seeds))
         ]
         table = (
-            run_trials(trials, executor).query("part == 'test'").assign(depth=depth).reset_index(drop=True)
+            run_trials(trials, self.study.executor)
+            .query("part == 'test'")
+            .assign(depth=depth)
+            .reset_index(drop=True)
         )
         self.study.predictions[f"{self.name} {analysis}".strip()] = table
         return by_method(table)
