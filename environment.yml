@@ -8,7 +8,6 @@ dependencies:
   - python=3.12
   - pytorch>=2.11
   - torchvision
-  - timm
   - scikit-learn>=1.8
   - pandas
   - matplotlib-base

@@ -100,16 +100,17 @@ def cluster(tmp_path, fresh_cache, monkeypatch):
 
 
 def test_a_task_asks_for_memory_and_inherits_no_binding(cluster, tmp_path, monkeypatch):
-    cluster("echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1")
+    gone = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
+    cluster(f'case "$*" in *--jobs=6) echo cpu=1,mem=1.50G,node=1;; *) {gone};; esac')
     monkeypatch.setenv("SLURM_CPU_BIND", "quiet,mask_cpu:0x3")
-    monkeypatch.setenv("SLURM_MEM_PER_CPU", "3000")
+    monkeypatch.setenv("SLURM_JOB_ID", "6")
     monkeypatch.setenv("SBATCH_PARTITION", "long")
     with pytest.raises(InputError, match="ended without a result"):
         Executor(slurm=True).run([int, int])
-    assert f"--mem={3000 * allocated_cores()}M" in (tmp_path / "script").read_text()
+    assert "--mem=1536M" in (tmp_path / "script").read_text()
     submitted = (tmp_path / "environment").read_text()
     assert "SBATCH_PARTITION=long" in submitted
-    assert "SLURM_CPU_BIND" not in submitted and "SLURM_MEM_PER_CPU" not in submitted
+    assert "SLURM_CPU_BIND" not in submitted and "SLURM_JOB_ID" not in submitted
     assert os.environ["SLURM_CPU_BIND"] == "quiet,mask_cpu:0x3"
 
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from seeded_runs import RECORD, RUNS, predictions
 
-# Processors round differently and training compounds that: AVX2 and AVX-512 differ here by up to 0.022.
-TOLERANCE = 0.05
+# Processors round differently and training compounds that: an AMD and an Intel one differ by up to 0.052.
+TOLERANCE = 0.1
 
 
 @pytest.mark.parametrize("run", RUNS)
