@@ -29,8 +29,10 @@ def host(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            data, offer.cuts = served[self.path[1:]], offer.cuts - 1
-            self.send_response(200)
+            start = int(self.headers.get("Range", "0").strip("bytes=-")) if offer.ranges else 0
+            offer.requests.append((self.headers["User-Agent"], start))
+            data, offer.cuts = served[self.path[1:]][start:], offer.cuts - 1
+            self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             self.wfile.write(data[: len(data) // 2] if offer.cuts >= 0 else data)
@@ -43,7 +45,9 @@ def host(monkeypatch):
 
     offer.cuts, offer.served, server = 0, served, HTTPServer(("127.0.0.1", 0), Handler)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
+    offer.ranges, offer.requests = True, []
+    monkeypatch.setattr("medcls.data.fetching.PAUSES", (0.001, 0.001))
+    monkeypatch.setattr("medcls.data.fetching.CHUNK_BYTES", 64)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield offer
     server.shutdown()
@@ -135,10 +139,22 @@ def test_stand_in_tiles_get_slide_disjoint_folds(host, medcls, tmp_path):
     assert manifest.groupby("patient").fold.nunique().max() == 1 and manifest.fold.nunique() == 5
 
 
-def test_a_cut_connection_is_retried(host, medcls, tmp_path):
+def test_a_later_command_goes_on_where_one_gave_up(host, medcls, tmp_path):
     host("CRC-VAL-HE-7K", SEVEN_K)
-    host.cuts = 2
+    host.cuts = 99
+    assert "goes on from here" in medcls("fetch", "CRC-VAL-HE-7K", "--data", tmp_path)
+    host.cuts, host.requests = 0, []
     assert medcls("fetch", "CRC-VAL-HE-7K", "--data", tmp_path) is None
+    [(agent, start)] = host.requests
+    assert agent.startswith("medcls/") and start > 0.9 * len(SEVEN_K["7k.zip"])
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_cut_connection_is_resumed(ranges, host, medcls, tmp_path):
+    host("CRC-VAL-HE-7K", SEVEN_K)
+    host.cuts, host.ranges = 2, ranges
+    assert medcls("fetch", "CRC-VAL-HE-7K", "--data", tmp_path) is None
+    assert len({start for _, start in host.requests}) == (3 if ranges else 1)
     assert list(read_manifest(tmp_path / "CRC-VAL-HE-7K").label) == ["ADI", "TUM"]
     assert "exists already" in medcls("fetch", "CRC-VAL-HE-7K", "--data", tmp_path)
 

@@ -30,6 +30,9 @@ def read(folder, text, encoding="utf-8"):
         CLEAN.replace(",", " , "),
         CLEAN.replace("x/", "x\\"),
         CLEAN.replace("path,label,patient", "Path,LABEL,Patient"),
+        CLEAN.replace("path,label,patient", "Image ID,Diagnosis,patient_id"),
+        CLEAN.replace(".png", ""),
+        CLEAN.replace("x/", ""),
         "My study, March\n\n" + CLEAN + ",,\n\n",
     ],
 )
@@ -44,10 +47,9 @@ def test_as_people_save_it(text, tmp_path):
     [
         (CLEAN.replace("b.png", "c.png"), "missing file"),
         (CLEAN.replace("b.png", "a.png"), "twice"),
-        (CLEAN.replace("None", "na"), "letter case"),
         (CLEAN.replace("None", ""), "line 3"),
-        (CLEAN.replace("patient", "patient_id"), "patient_id"),
-        (CLEAN.replace("label", "diagnosis"), "no header"),
+        (CLEAN.replace("label", "result"), "--column label="),
+        (CLEAN.replace("patient", "label"), "two columns"),
     ],
 )
 def test_ambiguity_is_named(text, cause, tmp_path):

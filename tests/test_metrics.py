@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
+from medcls.stats.coverage import POPULATIONS, simulate_coverage
 from medcls.stats.metrics import model_metrics
 
 
@@ -28,3 +29,10 @@ def test_metrics_agree_with_scikit_learn(seed, classes):
         "Brier score": metrics.brier_score_loss(truth, p, **w),
     }
     assert {name: ours[name][0] for name in theirs} == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize(("population", "groups"), list(zip(POPULATIONS, [5, 40, 2, 10], strict=True)))
+def test_every_interval_covers_and_none_collapses(population, groups):
+    found = simulate_coverage(POPULATIONS[population], groups, studies=20)
+    assert len(found) == 14 and found.covered.min() >= 0.85 and found.covered.mean() >= 0.95
+    assert found.width.min() > 0.005

@@ -1,6 +1,7 @@
 """The commands on a user's own images, end to end."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from sklearn.base import clone
 from medcls import ImageClassifier
 from medcls.data.files import InputError
 from medcls.data.groups import describe_grouping
-from medcls.data.images import read_image
+from medcls.data.intensity import Intensity
 from medcls.data.manifests import read_manifest
 from medcls.data.phantoms import mri_phantom, tissue_phantom, write_phantoms
 from medcls.data.preprocessing import Preprocessing
@@ -115,7 +116,7 @@ def test_test_images_influence_no_model(method, scans, tiny, tmp_path):
     assert np.array_equal(first.predict_proba(scans / "ring"), second.predict_proba(scans / "ring"))
 
 
-def test_a_probe_never_learns_from_a_given_val_split_or_reports_what_it_learned(scans, tiny, tmp_path):
+def test_a_probe_never_learns_from_a_given_val_split_and_reports_the_saved_model(scans, tiny, tmp_path):
     table = pd.read_csv(scans / "manifest.csv")
     table = table.assign(path=[scans / p for p in table.path], split=table.split.replace("test", "val"))
 
@@ -126,13 +127,9 @@ def test_a_probe_never_learns_from_a_given_val_split_or_reports_what_it_learned(
     mislabelled = table.assign(label=table.label.where(table.split == "train", "ring"))
     assert probe(table).model_.classifier.head.weight.equal(probe(mislabelled).model_.classifier.head.weight)
 
-    # With labels that mean nothing, only a model that has learned from an image can be right about it.
-    noise = table.drop(columns="split").assign(label=np.random.default_rng(0).permutation(table.label))
-    fitted = probe(noise)
+    fitted = probe(table.drop(columns="split"))
     reported = fitted.predictions_
-    assert (fitted.predict(reported.path) == reported.label).mean() > (
-        reported.predicted == reported.label
-    ).mean()
+    assert np.allclose(fitted.predict_proba(reported.path), reported.filter(like="p_"), atol=0.02)
 
 
 def test_a_time_budget_becomes_steps_that_repeat_the_run(scans, tiny, tmp_path, monkeypatch):
@@ -162,23 +159,31 @@ def test_every_method_fits_saves_and_explains(method, tiny, tmp_path):
 def test_the_preprocessing_is_chosen_printed_overridden_and_saved(medcls, quick, tmp_path, capsys):
     data = write_phantoms(tmp_path / "d", tissue_phantom, ("a", "b"), 6, 1, (256, 340))
     assert medcls("fit", data, "--out", tmp_path / "chosen", *quick) is None
-    assert "modality histology, resized to 256 × 192 px, cut into 12 patches" in capsys.readouterr().out
-    assert ImageClassifier.load(tmp_path / "chosen").preprocessing_ == Preprocessing(64, (3, 4), "histology")
+    assert (
+        "histology, intensities as saved, resized and padded to 256 × 192 px, cut into 12"
+        in capsys.readouterr().out
+    )
+    assert ImageClassifier.load(tmp_path / "chosen").preprocessing_ == Preprocessing(
+        64, (3, 4), "histology", aspect="pad"
+    )
 
-    assert medcls("fit", data, "--out", tmp_path / "told", "--modality", "scan", "--no-flip", *quick) is None
+    told = ["--modality", "scan", "--no-flip", "--aspect", "stretch", "--intensity", "-160,240"]
+    assert medcls("fit", data, "--out", tmp_path / "told", *told, *quick) is None
     told = ImageClassifier.load(tmp_path / "told")
-    assert told.preprocessing_ == Preprocessing(64, modality="scan", flips=False)
+    assert told.preprocessing_ == Preprocessing(
+        64, modality="scan", flips=False, intensity=Intensity("shared", -160, 240)
+    )
     assert not told.model_.classifier.config.mirror
 
 
-def test_without_flips_left_and_right_can_be_learned(tiny, tmp_path):
+def test_left_and_right_can_be_learned(tiny, tmp_path):
     rng = np.random.default_rng(0)
     for side, number in np.ndindex(2, 30):
         pixels = rng.integers(60, size=(32, 32), dtype=np.uint8)
         pixels[:, :16] += 150
         (tmp_path / str(side)).mkdir(exist_ok=True)
         Image.fromarray(pixels[:, ::-1] if side else pixels).save(tmp_path / f"{side}/{number}.png")
-    fitted = ImageClassifier("finetune", **tiny, size=32, steps=40, flip=False).fit(tmp_path)
+    fitted = ImageClassifier("finetune", **tiny, size=32, steps=40).fit(tmp_path)
     assert fitted.metrics_["accuracy"]["value"] == 100
 
 
@@ -261,10 +266,11 @@ def test_onnx_agrees_with_pytorch(medcls, method, shape, tiny, tmp_path, monkeyp
     )
     fitted.save(tmp_path / "model")
     assert medcls("export", tmp_path / "model", "--out", tmp_path / "m.onnx") is None
-    images = np.stack([read_image(file, fitted.preprocessing_.shape) for file in files]).transpose(0, 3, 1, 2)
+    images = np.stack([fitted.preprocessing_.read(file) for file in files]).transpose(0, 3, 1, 2)
     [p] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"images": images})
     monkeypatch.setenv("MEDCLS_PRECISION", "float32")
     assert np.allclose(p, fitted.predict_proba(files), atol=1e-3)
+    assert not re.search(rb"site-packages|classifier\.py|medcls/", (tmp_path / "m.onnx").read_bytes())
     assert "exists already" in medcls("export", tmp_path / "model", "--out", tmp_path / "m.onnx")
 
 

@@ -4,7 +4,8 @@ import shutil
 import threading
 import time
 from collections import Counter
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -24,13 +25,14 @@ from medcls.own.comparing import compare_methods
 def decodings(monkeypatch):
     "How often each file's pixels have been decoded."
     counts = Counter()
-    transpose = ImageOps.exif_transpose
+    open_image = images.open_image
 
-    def counted(image):
-        counts[Path(image.filename)] += 1
-        return transpose(image)
+    @contextmanager
+    def counted(path):
+        with open_image(path) as file:
+            yield replace(file, decode=lambda: counts.update([path]) or file.decode())
 
-    monkeypatch.setattr(ImageOps, "exif_transpose", counted)
+    monkeypatch.setattr(images, "open_image", counted)
     return counts
 
 

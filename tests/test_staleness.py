@@ -120,8 +120,9 @@ def test_a_new_release_of_a_library_decodes_again(library, manifest, fresh_cache
 def test_every_dependency_is_known_to_matter_to_results_or_not_to():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     names = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
-    plumbing = {"cyclopts", "filelock", "joblib", "platformdirs", "pooch", "pydantic", "safetensors"}
+    plumbing = {"cyclopts", "filelock", "joblib", "platformdirs", "pydantic", "safetensors"}
     plumbing |= {"threadpoolctl", "tqdm", "ipykernel", "ipython", "jupyter-client", "papermill", "traitlets"}
+    plumbing |= {"openpyxl", "requests"}
     presentation = {"cycler", "jinja2", "matplotlib", "seaborn"}
     assert names - plumbing - presentation <= set(fingerprints.LIBRARIES)
 

@@ -55,12 +55,14 @@ class PatchTraining:
             blueprint, patches, labelled_pixels(val, preprocessing), schedule, seed, augment
         )
 
-# %% ../../notebooks/library/breast/training.ipynb #174b5ae5
+# %% ../../notebooks/library/breast/training.ipynb #78305d1c
 SOURCE_VAL_SHARE = 0.1
 
 
-def pretrain_on_source(source: pd.DataFrame, size: int, training: PatchTraining) -> Trained:
+def pretrain_on_source(
+    source: pd.DataFrame, preprocessing: Preprocessing, training: PatchTraining
+) -> Trained:
     "The hybrid network, trained from scratch on the manifest `source`."
     images = source[["path", "label"]].reset_index(drop=True)
     train, val = hold_out(images.assign(group=images.index), SOURCE_VAL_SHARE)
-    return training.run(HYBRID_FROM_SCRATCH, Preprocessing(size), train, val, seed=0)
+    return training.run(HYBRID_FROM_SCRATCH, preprocessing, train, val, seed=0)

@@ -6,12 +6,13 @@
 __all__ = ['PRECISIONS', 'Module', 'device', 'precision', 'autocast', 'full_precision', 'place', 'repeatable_cuda', 'seeded',
            'hardware']
 
-# %% ../../notebooks/library/compute/devices.ipynb #f2f17de8
+# %% ../../notebooks/library/compute/devices.ipynb #21d3d6c2
 import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,11 +23,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .threads import allocated_cores
 from ..data.files import InputError
 
-# %% ../../notebooks/library/compute/devices.ipynb #b62f00a7
+# %% ../../notebooks/library/compute/devices.ipynb #dc2e6ec4
+@cache
+def _named_device(name: str) -> torch.device:
+    with suppress(RuntimeError):  # for a name that torch does not know
+        named = torch.device(name)
+        if (named.index or 0) < torch.get_device_module(named).device_count():
+            return named
+    raise InputError(f"MEDCLS_DEVICE is '{name}', which is no device here. Try cpu, cuda or mps.")
+
+
 def device() -> torch.device:
     "Where networks run."
     if name := os.environ.get("MEDCLS_DEVICE"):
-        return torch.device(name)
+        return _named_device(name)
     if torch.cuda.is_available():
         return torch.device("cuda")
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")

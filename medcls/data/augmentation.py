@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augment', 'WARP_KNOTS', 'ROTATIONS', 'FLIPS', 'VIEWS', 'DYES', 'UNMIXING', 'DYE_SPREAD', 'THICKNESS_SPREAD',
            'DYE_OFFSET_SPREAD', 'GAMMA_SPREAD', 'BRIGHTNESS_SPREAD', 'mirror_images', 'distort', 'fixed_view',
-           'random_view', 'augment_histology', 'augment_scan', 'augmentation_for']
+           'random_view', 'augment_histology', 'move_scan', 'augment_scan', 'augmentation_for']
 
 # %% ../../notebooks/library/data/augmentation.ipynb #436c9a7b
 import math
@@ -85,7 +85,7 @@ def random_view(images: Tensor) -> Tensor:
     "One of the ten views of each image, drawn at random."
     return fixed_view(images, torch.randint(len(VIEWS), (len(images),), device=images.device))
 
-# %% ../../notebooks/library/data/augmentation.ipynb #e5db036f
+# %% ../../notebooks/library/data/augmentation.ipynb #ff8c95df
 # The absorption of red, green and blue by haematoxylin, by eosin and by the remainder.
 DYES = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
 UNMIXING = tuple(map(tuple, np.linalg.inv(DYES).tolist()))
@@ -109,9 +109,14 @@ def augment_histology(images: Tensor, flips: bool = True) -> Tensor:
     return (256 * (-absorption).exp() - 1).clamp(0, 255)
 
 
+def move_scan(images: Tensor, flips: bool = True) -> Tensor:
+    "Move each image a little. Its greys keep their meaning."
+    return distort(images, degrees=20, shift=0.08, warp=0.04, flips=flips)
+
+
 def augment_scan(images: Tensor, flips: bool = True) -> Tensor:
     "Move each image a little, and change its brightness and contrast."
-    moved = distort(images, degrees=20, shift=0.08, warp=0.04, flips=flips) / 255
+    moved = move_scan(images, flips) / 255
     gamma = (GAMMA_SPREAD * _uniform(images, 1, 1, 1)).exp()
     brightness = (BRIGHTNESS_SPREAD * _uniform(images, 1, 1, 1)).exp()
     return (255 * moved**gamma * brightness).clamp(0, 255)
@@ -119,5 +124,7 @@ def augment_scan(images: Tensor, flips: bool = True) -> Tensor:
 
 def augmentation_for(preprocessing: Preprocessing) -> Augment:
     "The augmentation that suits the modality, with no flip that is not allowed."
-    augment = augment_histology if preprocessing.modality == "histology" else augment_scan
+    if preprocessing.modality == "histology":
+        return partial(augment_histology, flips=preprocessing.flips)
+    augment = move_scan if preprocessing.intensity.units else augment_scan
     return partial(augment, flips=preprocessing.flips)

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['HEAD_RADII', 'INNER_SKULL', 'SKULL_BRIGHTNESS', 'LESION_RADII', 'NUCLEUS_ABSORPTION', 'FIBRE_ABSORPTION', 'Painter',
-           'PHANTOM_FOLDS', 'Phantom', 'mri_phantom', 'tissue_phantom', 'write_phantoms', 'phantom_manifest']
+           'PHANTOM_FOLDS', 'WRITTEN', 'Phantom', 'mri_phantom', 'tissue_phantom', 'write_phantoms', 'phantom_manifest']
 
-# %% ../../notebooks/library/data/phantoms.ipynb #79d5ba66
+# %% ../../notebooks/library/data/phantoms.ipynb #fa101c0f
+import io
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from .arrays import Array, stretch
+from .files import InputError, digest_of, file_digest
 from .groups import assign_groups
 from .manifests import read_manifest
 
@@ -74,14 +76,30 @@ def tissue_phantom(kind: int, subclass: int, rng: Generator, shape: tuple[int, i
     thickness = rng.uniform(0.9, 1.1)
     return Phantom(stretch(np.exp(-absorption * thickness), 0, 1), nuclei)
 
-# %% ../../notebooks/library/data/phantoms.ipynb #159534d9
+# %% ../../notebooks/library/data/phantoms.ipynb #95038c74
 Painter = Callable[[int, int, Generator, tuple[int, int]], Phantom]
 PHANTOM_FOLDS = 3
+WRITTEN = ".phantoms"  # lists the digest of each file that was written
 
 
-def _save_png(path: Path, pixels: Array) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path, compress_level=1)
+def _png(pixels: Array) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png", compress_level=1)
+    return file.getvalue()
+
+
+def _write_files(folder: Path, files: dict[str, bytes]) -> None:
+    "Write `files`, unless that would replace anything but a phantom."
+    record = folder / WRITTEN
+    ours = set(record.read_text().split()) if record.exists() else set()
+    ours.update(digest_of(data).hex() for data in files.values())
+    for path in (folder / name for name in files):
+        if path.exists() and file_digest(path).hex() not in ours:
+            raise InputError(f"{path} is no phantom, and would be lost. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    record.write_text("\n".join(sorted(ours)))
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def write_phantoms(
@@ -96,6 +114,7 @@ def write_phantoms(
     "Write `images` for each of `patients` per class, with masks and a manifest; returns `folder`."
     rng = np.random.default_rng(seed)
     rows = []
+    files = {}
     for kind, patient in np.ndindex(len(classes), patients):
         label = classes[kind]
         brightness = rng.uniform(0.9, 1)
@@ -104,12 +123,12 @@ def write_phantoms(
         for number in range(images):
             name = f"{label}/{patient}-{number}.png"
             phantom = paint(kind, subclass, rng, shape)
-            _save_png(folder / name, (phantom.image * brightness).astype(np.uint8))
-            _save_png(folder / ".masks" / name, phantom.mask)
+            files[name] = _png((phantom.image * brightness).astype(np.uint8))
+            files[f".masks/{name}"] = _png(phantom.mask)
             rows.append((name, label, f"{label}-{patient}", fold, f".masks/{name}", subclass))
     table = pd.DataFrame(rows, columns=["path", "label", "patient", "fold", "mask", "subclass"])
     table["split"] = np.where(table.fold == 0, "test", "train")
-    table.to_csv(folder / "manifest.csv", index=False)
+    _write_files(folder, files | {"manifest.csv": table.to_csv(index=False).encode()})
     return folder
 
 # %% ../../notebooks/library/data/phantoms.ipynb #bb6806e0

@@ -49,7 +49,7 @@ def split_by_image(manifest: pd.DataFrame, val: float, test: float, seed: int = 
         raise InputError(f"Too few images to put every class in each part of a split: {error}") from error
     return Split("image", train_rows.sort_index(), val_rows.sort_index(), test_rows.sort_index())
 
-# %% ../../notebooks/30_splits.ipynb #d37ef955
+# %% ../../notebooks/30_splits.ipynb #dc3e0d00
 DRAWS = 200
 
 
@@ -67,11 +67,13 @@ def hold_out(rows: pd.DataFrame, share: float, seed: int = 0) -> Holdout:
     draws = splitter.split(rows, groups=groups) if len(names) > 1 else []
     best = None
     smallest_error = np.inf
-    for kept, held in draws:
-        held_shares = np.bincount(labels[held], minlength=len(sizes)) / sizes
-        error = np.square(held_shares - share).sum()
-        if held_shares.max() < 1 and error < smallest_error:
-            best = Holdout(rows.iloc[kept], rows.iloc[held])
+    for _, drawn in draws:
+        held = np.isin(np.arange(len(rows)), drawn)
+        for emptied in np.flatnonzero(np.bincount(labels[held], minlength=len(sizes)) == sizes):
+            held &= groups != groups[np.argmax(labels == emptied)]
+        error = np.square(np.bincount(labels[held], minlength=len(sizes)) / sizes - share).sum()
+        if held.any() and error < smallest_error:
+            best = Holdout(rows[~held], rows[held])
             smallest_error = error
     if best is None:
         raise InputError("Too few patients: holding any out would leave a class with no training image.")
@@ -92,7 +94,7 @@ def is_test(manifest: pd.DataFrame, fold: int | None) -> pd.Series:
         raise InputError(f"There is no fold {fold}. The folds are: {sorted(set(manifest.get('fold', [])))}.")
     return in_fold
 
-# %% ../../notebooks/30_splits.ipynb #536fb2d4
+# %% ../../notebooks/30_splits.ipynb #df817bb6
 def split_by_patient(
     manifest: pd.DataFrame, fold: int | None = None, val: float = 0.2, test: float = 0, seed: int = 0
 ) -> Split:
@@ -111,6 +113,10 @@ def split_by_patient(
         return Holdout(rows[~given & ~leaks], rows[given])
 
     rest, test_rows = set_aside(manifest, is_test(manifest, fold), test, "test")
+    reserved = marked(manifest, "split", "test")
+    if (unused := rest.group.isin(manifest.group[reserved])).any():
+        leaking["reserved test"] = rest[unused]
+        rest = rest[~unused]
     train_rows, val_rows = set_aside(rest, marked(rest, "split", "val"), val, "validation")
     return Split("patient", train_rows, val_rows, test_rows, fold or 0, leaking)
 

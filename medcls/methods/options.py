@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['DINOV2', 'RESNET', 'USUAL_SIZE', 'SMALLEST_SIZE', 'LARGEST_SIZE', 'Options']
 
-# %% ../../notebooks/library/methods/options.ipynb #29d2915c
+# %% ../../notebooks/library/methods/options.ipynb #99b1ef6e
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import pandas as pd
 
+from ..data.choices import choose_grid, choose_intensity, choose_modality, parse_intensity
 from ..data.files import InputError
 from ..data.patches import WHOLE
-from ..data.preprocessing import Modality, Preprocessing, choose_grid, choose_modality
+from ..data.preprocessing import Aspect, Modality, Preprocessing
 from .registry import check_method
 from ..training.budgets import Budget
 
-# %% ../../notebooks/library/methods/options.ipynb #da837140
+# %% ../../notebooks/library/methods/options.ipynb #bef3c482
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 RESNET = "resnet18.a1_in1k"
 USUAL_SIZE = 128  # what two cores can train in minutes
@@ -40,7 +41,10 @@ class Options:
     steps: int | None = None
     seed: int = 0
     modality: Modality | None = None
-    flip: bool = True
+    flip: bool | None = None  # like the others, chosen from the data unless given
+    aspect: Aspect = "pad"
+    intensity: str | None = None
+    positive: str | None = None
 
     def __post_init__(self) -> None:
         check_method(self.method, vars(self))
@@ -54,6 +58,10 @@ class Options:
             raise InputError(f"`seed` is 0 or more, not {self.seed}.")
         if self.modality not in (None, *get_args(Modality)):
             raise InputError(f"`modality` is {' or '.join(get_args(Modality))}, not {self.modality!r}.")
+        if self.aspect not in get_args(Aspect):
+            raise InputError(f"`aspect` is {' or '.join(get_args(Aspect))}, not {self.aspect!r}.")
+        if self.intensity:
+            parse_intensity(self.intensity)
         if self.weights and not self.weights.is_file():
             raise InputError(f"The weights file {self.weights} does not exist.")
 
@@ -68,4 +76,5 @@ class Options:
         size = self.size or size
         modality = self.modality or choose_modality(images)
         grid = choose_grid(images, size, modality) if patches else WHOLE
-        return Preprocessing(size, grid, modality, self.flip)
+        intensity = choose_intensity(images, self.intensity)
+        return Preprocessing(size, grid, modality, self.flip is not False, intensity, self.aspect)

@@ -6,10 +6,10 @@
 __all__ = ['TOKEN_SIDE', 'PROBE_SIZES', 'ENOUGH_VIEWS', 'MOST_VIEWS_OF_ONE', 'LOGIT_SCALE', 'probe_size', 'useful_views', 'Views',
            'encode_views', 'ridge_head', 'Probe']
 
-# %% ../../notebooks/40_frozen_features.ipynb #80bf3922
+# %% ../../notebooks/40_frozen_features.ipynb #6f420559
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -102,7 +102,7 @@ def ridge_head(views: Sequence[Views], classes: int) -> Stored:
         {name: LOGIT_SCALE * torch.from_numpy(value).float() for name, value in head.items()}
     )
 
-# %% ../../notebooks/40_frozen_features.ipynb #4c41fc90
+# %% ../../notebooks/40_frozen_features.ipynb #7d466f00
 @dataclass(frozen=True, eq=False)
 class Probe(Method):
     "A linear model on the features of a frozen backbone."
@@ -129,12 +129,14 @@ class Probe(Method):
         train_views = encode_views(store, labelled_pixels(train, preprocessing), n, augment, seed)
 
         config = ModelConfig(class_names(train), backbone.spec, preprocessing)
-        blueprint = Blueprint(config, partial(Precomputed, train_views.features.rows.shape[0]))
+        blueprint = Blueprint(
+            replace(config, mirror=preprocessing.flips),
+            partial(Precomputed, train_views.features.rows.shape[0]),
+        )
         trained = Trained(blueprint, ridge_head([train_views], len(config.classes)))
         before_val = None
         if not marked(val, "split", "val").any():
             before_val = trained
             val_views = encode_views(store, labelled_pixels(val, preprocessing), len(val), augment)
             trained = Trained(blueprint, ridge_head([train_views, val_views], len(config.classes)))
-        trained = trained.configured(mirror=preprocessing.flips)
         return Fitted(trained, (store,), partial(put_head_on, backbone), steps, before_val)

@@ -50,7 +50,7 @@ CONTROLS = {
     "ImageNet": TransferPlan(augmented=True, imagenet=True),
 }
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #2d8a4767
+# %% ../../notebooks/22_transfer_experiments.ipynb #b65349e3
 @dataclass(frozen=True, eq=False)
 class Transfer(Method):
     "One `plan` of the breast paper, with the manifests of all `sources` by name."
@@ -78,7 +78,7 @@ class Transfer(Method):
         if self.plan.equal_size:
             smallest = min(map(len, self.sources.values()))
             source = source.sample(smallest, random_state=0).sort_index()
-        return pretrain_on_source(source, self.preprocessing.size, self._training)
+        return pretrain_on_source(source, self.extra_preprocessing, self._training)
 
     def _start(self) -> Backbone:
         if self.plan.imagenet:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['TRIAL_COLUMNS', 'Trial', 'run_trials']
 
-# %% ../../notebooks/library/methods/validation.ipynb #57ab54fc
+# %% ../../notebooks/library/methods/validation.ipynb #23549653
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ from ..stats.predictions import has_learned, prediction_table
 from ..training.budgets import Budget
 from ..training.fitting import Scores
 
-# %% ../../notebooks/library/methods/validation.ipynb #f79ab1c1
+# %% ../../notebooks/library/methods/validation.ipynb #b377528f
 @dataclass(frozen=True, eq=False)
 class Trial:
     "The `method` of this `name`, fitted to the training and validation rows of `split`."
@@ -34,6 +34,8 @@ class Trial:
 
     def fit(self) -> Fitted:
         fitted = self.method.fit(self.split.train, self.split.val, self.budget, self.seed)
+        if fitted.before_val and self.split.test.empty:  # only the earlier model can be scored
+            fitted = replace(fitted, trained=fitted.before_val, before_val=None)
         return calibrate(fitted, self.split.val) if self.calibrated else fitted
 
     def predictions(self, fitted: Fitted | None = None) -> pd.DataFrame:

@@ -46,7 +46,7 @@ PAPER_VARIANTS = {
     "XDecompo": Variant("cae", by_affinity),
 }
 
-# %% ../../notebooks/18_four_methods.ipynb #68264ad5
+# %% ../../notebooks/18_four_methods.ipynb #65b2de17
 QUICK_AUTOENCODER = AutoencoderSettings(Schedule(4, BATCH, 1e-3, optimiser="adamw"), size=64)
 QUICK_MIN_POINTS = 20
 QUICK_PRETEXT_LR = 1e-3
@@ -63,7 +63,7 @@ def quick_settings(options: Options, preprocessing: Preprocessing) -> XDecompoSe
         backbone=options.backbone or RESNET,
         weights=options.weights,
         size=preprocessing.size,
-        autoencoder=replace(QUICK_AUTOENCODER, channels=3 if preprocessing.modality == "histology" else 1),
+        autoencoder=replace(QUICK_AUTOENCODER, channels=1 if preprocessing.modality == "scan" else 3),
         min_points=QUICK_MIN_POINTS,
         pretext_size=preprocessing.size,
         features="backbone",
@@ -85,7 +85,7 @@ def within_steps(settings: XDecompoSettings, steps: int, unlabelled: int) -> XDe
         schedule=replace(settings.schedule, epoch_size=epoch_size),
     )
 
-# %% ../../notebooks/18_four_methods.ipynb #d1821fc4
+# %% ../../notebooks/18_four_methods.ipynb #0ee1f71a
 @dataclass(frozen=True, eq=False)
 class XDecompo(Method):
     "A `variant` of the paper's pipeline, tuned at one `depth`."
@@ -100,7 +100,7 @@ class XDecompo(Method):
         variants = {name.lower(): variant for name, variant in PAPER_VARIANTS.items()}
         preprocessing = options.preprocessing(images)
         unlabelled = [] if extra is None else list(extra.path)
-        backbones = PretrainedBackbones(quick_settings(options, preprocessing), unlabelled)
+        backbones = PretrainedBackbones(quick_settings(options, preprocessing), unlabelled, preprocessing)
         return cls(preprocessing, backbones, variants[options.method])
 
     def clustered_features(self, train: pd.DataFrame, val: pd.DataFrame) -> LabelledArray:
@@ -147,7 +147,7 @@ class XDecompo(Method):
             pretraining_failed="" if pretext.learned else "its pretext found no clusters that it could learn",
         )
 
-# %% ../../notebooks/18_four_methods.ipynb #858383f8
+# %% ../../notebooks/18_four_methods.ipynb #77e0fff0
 def _fit_within(
     method: XDecompo, train: pd.DataFrame, val: pd.DataFrame, budget: Budget, seed: int
 ) -> Fitted:
@@ -155,6 +155,8 @@ def _fit_within(
     imagenet = method.backbones["imagenet"].pretext.backbone
     steps = budget.steps_for(imagenet, settings.size, useful_steps(len(train)))
     unlabelled = method.backbones.unlabelled or list(train.path)
-    backbones = PretrainedBackbones(within_steps(settings, steps, len(unlabelled)), unlabelled)
+    backbones = PretrainedBackbones(
+        within_steps(settings, steps, len(unlabelled)), unlabelled, method.preprocessing
+    )
     fitted = replace(method, backbones=backbones).fit(train, val, Budget(), seed)
     return replace(fitted, steps=steps)

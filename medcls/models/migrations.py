@@ -21,7 +21,7 @@ from .backbones import describe_backbone
 from .encoders import EncoderSpec, HeatLayer, as_map, average_places
 from .timm_encoder import TimmEncoder
 
-# %% ../../notebooks/library/models/migrations.ipynb #37231bce
+# %% ../../notebooks/library/models/migrations.ipynb #537a6a9d
 OLD_FORMATS = (1, 2)
 
 
@@ -51,7 +51,12 @@ def migrate_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
         **old.model_dump(exclude={"architecture", "midway", "size", "grid"}),
         "format": 3,
         "encoder": asdict(encoder),
-        "preprocessing": {"size": old.size, "grid": old.grid, "intensity": "bit depth", "aspect": "stretch"},
+        "preprocessing": {
+            "size": old.size,
+            "grid": old.grid,
+            "intensity": {"rule": "bit depth"},
+            "aspect": "stretch",
+        },
     }
 
 # %% ../../notebooks/library/models/migrations.ipynb #d7fcffc8

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['export_onnx']
 
-# %% ../../notebooks/library/models/onnx.ipynb #7d3ae16f
+# %% ../../notebooks/library/models/onnx.ipynb #b3e5d753
 import copy
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from ..data.files import InputError, atomic
 from .classifier import Classifier
 
-# %% ../../notebooks/library/models/onnx.ipynb #9ee15ae2
+# %% ../../notebooks/library/models/onnx.ipynb #7336a6ab
 def export_onnx(classifier: Classifier, file: Path) -> None:
     "Write a graph from `images` (uint8, N × 3 × height × width) to `probabilities` (N × classes)."
     config = classifier.config
@@ -32,7 +33,9 @@ def export_onnx(classifier: Classifier, file: Path) -> None:
     except ImportError as error:
         raise InputError("Export needs ONNX: `pip install onnx onnxscript`.") from error
     assert program is not None
-    card = {"classes": config.classes, "size": config.preprocessing.size, "grid": config.preprocessing.grid}
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    card = {"classes": config.classes, **asdict(config.preprocessing)}
     program.model.metadata_props["card"] = json.dumps(card)
     with atomic(file) as draft:
         program.save(draft, external_data=False)

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['comparison_pairs', 'comparison_plans', 'Comparison', 'compare_methods']
 
-# %% ../../notebooks/library/own/comparing.ipynb #4f4be858
+# %% ../../notebooks/library/own/comparing.ipynb #384f9dd9
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -18,6 +17,8 @@ from ..compute.jobs import Executor
 from ..data.audit import summarise_problems
 from ..data.files import InputError
 from ..data.groups import describe_grouping
+from ..data.layout import Hints
+from ..data.manifests import Data
 from ..methods.options import Options
 from ..methods.registry import EXTRAS, METHODS, users_of
 from ..methods.validation import TRIAL_COLUMNS, run_trials
@@ -26,7 +27,13 @@ from .estimator import options_from
 from .preparing import UserData, prepare_data, pretraining_notes, run_identity, set_up
 from ..reporting.plots import plot_intervals
 from ..reporting.report import Report, Section
-from ..reporting.results import list_accuracies, report_confusion, report_gains, report_metrics
+from medcls.reporting.results import (
+    describe_test,
+    list_accuracies,
+    report_confusion,
+    report_gains,
+    report_metrics,
+)
 from ..stats.comparisons import compare_pairs, describe_comparisons
 from ..stats.intervals import accuracies
 from ..stats.predictions import by_method
@@ -66,13 +73,15 @@ def comparison_plans(methods: Sequence[str], settings: Mapping[str, Any]) -> dic
         plans[method] = options_from({**settings, **unused, "method": method})
     return plans
 
-# %% ../../notebooks/library/own/comparing.ipynb #cd628705
+# %% ../../notebooks/library/own/comparing.ipynb #e5c95a66
 class Comparison(NamedTuple):
     report: Report
     predictions: pd.DataFrame
 
 
-def _report_comparison(predictions: pd.DataFrame, data: UserData, notes: list[str]) -> Report:
+def _report_comparison(
+    predictions: pd.DataFrame, data: UserData, notes: list[str], positive: str | None
+) -> Report:
     report = Report(
         "Methods compared", f"{len(data.split.test):,} test images of your own data; {hardware()}"
     )
@@ -82,6 +91,7 @@ def _report_comparison(predictions: pd.DataFrame, data: UserData, notes: list[st
     gains = compare_pairs(tables, comparison_pairs(list(tables)))
 
     section.finding(f"Accuracy (%), split {section.split}: {list_accuracies(tables)}.")
+    section.finding(describe_test(next(iter(tables.values()))))
     section.finding(describe_comparisons(gains))
     report.findings += [
         *dict.fromkeys(notes),
@@ -90,31 +100,31 @@ def _report_comparison(predictions: pd.DataFrame, data: UserData, notes: list[st
     ]
     section.table("accuracy", levels, "Test accuracy (%), and the step budget of each method.")
     report_gains(section, "comparisons", gains)
-    report_metrics(section, tables)
+    report_metrics(section, tables, positive=positive)
     section.figure("accuracy", plot_intervals(levels, "accuracy", "method"), "Test accuracy.")
     report_confusion(section, tables)
     return report
 
 
 def compare_methods(
-    data: str | Path,
+    data: Data,
     methods: Sequence[str] = (),
     fold: int | None = None,
     executor: Executor | None = None,
+    columns: Mapping[str, str] | None = None,
+    pattern: str | None = None,
     **settings: Any,
 ) -> Comparison:
     "The report, and every method's test predictions. `settings` are those of `ImageClassifier`."
     plans = comparison_plans(methods, settings)
     all_options = list(plans.values())
-    prepared = prepare_data(data, all_options, fold, need_test=True)
+    prepared = prepare_data(data, all_options, fold, need_test=True, hints=Hints(columns or {}, pattern))
     with resumable(all_options[0].budget, run_identity(prepared, all_options)) as budget:
         setups = [set_up(name, options, prepared, budget) for name, options in plans.items()]
-        for setup in setups:
-            print(f"Method: {setup.trial.name}. Images: {setup.trial.method.preprocessing}.")
         predictions = run_trials([setup.trial for setup in setups], executor)
 
     notes = [*prepared.notes, *chain.from_iterable(setup.notes for setup in setups)]
-    report = _report_comparison(predictions, prepared, notes)
+    report = _report_comparison(predictions, prepared, notes, all_options[0].positive)
     unreported = set(TRIAL_COLUMNS) - {"method", "steps"}
     tested = predictions[predictions.part == "test"].drop(columns=unreported, errors="ignore")
     return Comparison(report, tested.reset_index(drop=True))

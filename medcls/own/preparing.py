@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VAL_SHARE', 'TEST_SHARE', 'UserData', 'prepare_data', 'Setup', 'set_up', 'run_identity', 'pretraining_notes']
 
-# %% ../../notebooks/library/own/preparing.ipynb #8b7b078f
+# %% ../../notebooks/library/own/preparing.ipynb #66f30a62
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,19 +14,26 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..compute.copies import drop_leaking
 from ..compute.scanning import scan_files
-from ..data.audit import find_problems, require_readable
-from ..data.files import InputError, image_files
-from ..data.groups import assign_groups, drop_leaking
-from ..data.manifests import class_names, read_manifest
+from ..data.audit import find_problems, require_readable, summarise_problems
+from ..data.files import InputError
+from ..data.groups import assign_groups
+from ..data.layout import NO_HINTS, Hints
+from ..data.listing import image_files
+from ..data.manifests import Data, class_names, read_layout, read_manifest
+from ..data.masks import pair_masks
+from ..data.names import some_of
 from ..data.preprocessing import Preprocessing
 from ..data.splits import Split, is_test, split_by_patient
 from ..methods.options import Options
-from ..methods.selection import method_for, resolve_auto
+from ..methods.selection import method_for, resolve_auto, resolve_flips
 from ..methods.validation import Trial
+from .understanding import describe_data, small_class_notes
+from ..stats.metrics import positive_class
 from ..training.budgets import Budget
 
-# %% ../../notebooks/library/own/preparing.ipynb #2137a80d
+# %% ../../notebooks/library/own/preparing.ipynb #d332cd5c
 VAL_SHARE = 0.15
 TEST_SHARE = 0.2  # where a test is needed and the data has none
 
@@ -35,6 +42,7 @@ TEST_SHARE = 0.2  # where a test is needed and the data has none
 class UserData:
     "A user's images, scanned, grouped, audited and split."
 
+    source: Path
     manifest: pd.DataFrame
     split: Split
     problems: pd.DataFrame
@@ -51,12 +59,14 @@ def _notes_on(split: Split) -> list[str]:
         f"{len(rows)} images were left out: their patient, or a copy, is among the {part} images."
         for part, rows in split.leaking.items()
     ]
-    for name in class_names(split.train):
-        if not (split.train.label == name).any():
-            notes.append(f"The class '{name}' has no training image, so the model cannot recognise it.")
+    if untaught := sorted(set(class_names(split.train)) - set(split.train.label)):
+        notes.append(f"The model cannot recognise {some_of(untaught)}, which no training image shows.")
+    scored = split.test if len(split.test) else split.val
+    if untested := sorted(set(class_names(split.train)) - set(scored.label)):
+        notes.append(f"The results say nothing of {some_of(untested)}, which no held-out image shows.")
     return notes
 
-# %% ../../notebooks/library/own/preparing.ipynb #99e8e997
+# %% ../../notebooks/library/own/preparing.ipynb #5f8f0dd5
 def _forecast(
     plans: Sequence[Options], test_index: pd.Index, train_share: float, rows: pd.DataFrame
 ) -> list[Preprocessing]:
@@ -68,39 +78,54 @@ def _forecast(
 
 
 def prepare_data(
-    data: str | Path, plans: Sequence[Options], fold: int | None = None, need_test: bool = False
+    data: Data,
+    plans: Sequence[Options],
+    fold: int | None = None,
+    need_test: bool = False,
+    hints: Hints = NO_HINTS,
 ) -> UserData:
-    "Read, audit and split `data` for `plans`. With `need_test`, a fifth is held out if nothing else is."
-    manifest = read_manifest(data)
+    """Read, audit and split `data` for `plans`, and print what was found.
+
+    With `need_test`, a fifth is held out if nothing else is.
+    """
+    layout = read_layout(data, hints)
+    layout.require_faultless()
+    manifest = layout.rows
     if manifest.label.nunique() < 2:
-        raise InputError(f"{data} has one class only, '{manifest.label.iloc[0]}'. At least two are needed.")
+        raise InputError(
+            f"{layout.source} has one class only, '{manifest.label.iloc[0]}'. At least two are needed."
+        )
+    positive_class(class_names(manifest), plans[0].positive)
     try:
         test_index = manifest.index[is_test(manifest, fold)]
     except InputError as error:
-        raise InputError(f"{data}: {error}") from error
+        raise InputError(f"{layout.source}: {error}") from error
     test_share = TEST_SHARE if need_test and test_index.empty else 0
 
     forecast = partial(_forecast, plans, test_index, (1 - VAL_SHARE) * (1 - test_share))
     scanned = assign_groups(require_readable(scan_files(manifest, forecast)))
+    print(describe_data(layout, scanned, plans[0].modality), *small_class_notes(scanned), sep="\n")
     split = split_by_patient(scanned, fold, VAL_SHARE, test_share, plans[0].seed)
     if split.train.label.nunique() < 2:
-        raise InputError(f"Too few patients in {data}: fewer than two classes are left to train on.")
-    return UserData(scanned, split, find_problems(scanned), _notes_on(split))
+        raise InputError(f"Too few patients in {layout.source}: fewer than two classes are left to train on.")
+    problems = find_problems(scanned)
+    print(*_notes_on(split), summarise_problems(problems), sep="\n")
+    return UserData(layout.source, scanned, split, problems, [*small_class_notes(scanned), *_notes_on(split)])
 
-# %% ../../notebooks/library/own/preparing.ipynb #87eae272
+# %% ../../notebooks/library/own/preparing.ipynb #d3c29d31
 def _read_extra(options: Options) -> pd.DataFrame | None:
     if options.source:
         return read_manifest(options.source)
     if not options.unlabelled:
         return None
-    files = image_files(options.unlabelled)
+    files = image_files(options.unlabelled) if options.unlabelled.is_dir() else []
     if not files:
         raise InputError(f"{options.unlabelled} is not a folder with images.")
-    return pd.DataFrame({"path": files, "patient": ""})
+    return pd.DataFrame({"path": pair_masks(options.unlabelled, files).images, "patient": ""})
 
 
 class Setup(NamedTuple):
-    options: Options  # with `auto` resolved
+    options: Options  # with `auto` and the flips resolved
     trial: Trial
     extra: pd.DataFrame | None  # the rows of the pool or source that it will learn from
     notes: list[str]
@@ -109,7 +134,7 @@ class Setup(NamedTuple):
 def set_up(name: str, options: Options, data: UserData, budget: Budget) -> Setup:
     "The trial of `options` on `data`."
     images = data.development
-    options = resolve_auto(options, images, len(data.split.train))
+    options = resolve_flips(resolve_auto(options, images, len(data.split.train)), images)
     notes = []
     extra = _read_extra(options)
     if extra is not None:
@@ -124,6 +149,8 @@ def set_up(name: str, options: Options, data: UserData, budget: Budget) -> Setup
             notes.append(f"{dropped} extra images were left out: they match held-out images or patients.")
         extra = assign_groups(kept)
     trial = Trial(name, method_for(options, images, extra), data.split, options.seed, budget, calibrated=True)
+    chosen = name if name == options.method else f"{name} ({options.method})"
+    print(*notes, f"Method: {chosen}. Images: {trial.method.preprocessing}.", sep="\n")
     return Setup(options, trial, extra, notes)
 
 

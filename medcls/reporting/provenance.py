@@ -22,7 +22,7 @@ from ..compute.devices import hardware
 from ..compute.entries import SECONDS_BY_ENTRY, checkout
 from ..compute.fingerprints import fingerprint, library_versions
 
-# %% ../../notebooks/library/reporting/provenance.ipynb #4ed520fe
+# %% ../../notebooks/library/reporting/provenance.ipynb #923a81ff
 def flatten_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     "Nested settings under dotted names, with each file reduced to its name."
     [flat] = pd.json_normalize(dict(settings)).to_dict("records")
@@ -47,7 +47,7 @@ def provenance(settings: Mapping[str, Any], manifest: pd.DataFrame, started: flo
     return {
         "settings": flatten_settings(settings),
         "images": len(manifest),
-        "data hash": fingerprint([contents, list(manifest.label), list(manifest.patient)]),
+        "data hash": fingerprint([contents, list(manifest.label)]),
         "versions": {"medcls": version("medcls"), **library_versions()},
         "commit": _commit(),
         "hardware": hardware(),

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SIGN_FLIPS', 'UNCLEAR', 'Gain', 'paired_gain', 'holm', 'compare_pairs', 'corrected_gains', 'describe_comparisons',
-           'did_it_help', 'metric_gain']
+           'did_it_help', 'resampled_metrics', 'gain_from_resamples', 'metric_gain']
 
-# %% ../../notebooks/32_comparisons.ipynb #bb37a5bd
+# %% ../../notebooks/32_comparisons.ipynb #e738cfff
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,14 +14,11 @@ import numpy as np
 import pandas as pd
 from scipy.stats import permutation_test
 
+from ..compute.cache import stage
 from ..data.arrays import Array
-from medcls.stats.intervals import (
-    Interval,
-    bootstrap_interval,
-    group_numbers,
-    mean_interval,
-    resampled_metrics,
-)
+from .intervals import Interval, mean_interval, student_interval, student_p
+from .metric_intervals import Sample, bootstrap
+from .metrics import model_metrics
 from .predictions import ALPHA, Tables, correct
 
 # %% ../../notebooks/32_comparisons.ipynb #6fa6a9ed
@@ -112,10 +109,22 @@ def did_it_help(rows: pd.DataFrame) -> str:
         return "Yes"
     return "No, it did harm" if (rows.finding == "lower").any() else "Not measurably"
 
-# %% ../../notebooks/32_comparisons.ipynb #e44294fb
+# %% ../../notebooks/32_comparisons.ipynb #c22327b9
+@stage
+def resampled_metrics(sample: Sample) -> dict[str, Array]:
+    return bootstrap(model_metrics, sample)
+
+
+def gain_from_resamples(difference: Array, groups: Array) -> Gain:
+    "The gain in points, from its value in the real sample and then in each resample."
+    n = groups.max() + 1
+    variance = difference[1:].var() * (n + 1) / max(n - 1, 1)  # random weights vary less than samples do
+    interval = student_interval(difference[0], variance, groups).in_percent()
+    return Gain(*interval, p=student_p(difference[0], variance, groups))
+
+
 def metric_gain(first: pd.DataFrame, second: pd.DataFrame, metric: str) -> Gain:
     "Like `paired_gain`, for any metric of the whole model."
-    difference = resampled_metrics(first)[metric] - resampled_metrics(second)[metric]
-    interval = bootstrap_interval(difference, group_numbers(first.group)).in_percent()
-    far_side = min(np.mean(difference <= 0), np.mean(difference >= 0))
-    return Gain(*interval, p=min(1.0, 2 * float(far_side)))
+    samples = [Sample.of(table) for table in (first, second)]
+    ours, theirs = (resampled_metrics(sample)[metric] for sample in samples)
+    return gain_from_resamples(ours - theirs, samples[0].groups)

@@ -17,7 +17,7 @@ from scipy.stats import binomtest
 from ..data.arrays import Array
 from ..data.manifests import class_names, class_numbers
 
-# %% ../../notebooks/library/stats/predictions.ipynb #c029be55
+# %% ../../notebooks/library/stats/predictions.ipynb #ead6db5f
 Tables = Mapping[str, pd.DataFrame]  # tables of predictions, by the name of their method
 
 
@@ -27,6 +27,7 @@ def prediction_table(rows: pd.DataFrame, probabilities: Array, **about: Any) -> 
     columns = {
         "image": rows.index,
         "path": rows.path.map(str),
+        "patient": rows.get("patient", ""),
         "group": rows.group,
         "label": rows.label,
         "predicted": pd.Categorical.from_codes(probabilities.argmax(1), classes),

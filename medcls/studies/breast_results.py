@@ -6,7 +6,7 @@
 __all__ = ['PROTOCOLS', 'BEST_EXPERIMENT', 'TRANSFER_CLAIMS', 'AGAINST_IMAGENET', 'CONTROL_PAIRS', 'architecture_table',
            'accuracy_tables', 'transfer_results', 'control_results']
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #075fed6b
+# %% ../../notebooks/library/studies/breast_results.ipynb #12f7eb54
 from typing import Any
 
 import pandas as pd
@@ -16,7 +16,7 @@ from ..reporting.plots import plot_intervals, plot_spread
 from ..reporting.results import list_accuracies, report_confusion, report_gains, report_metrics
 from ..stats.claims import gain_claim, lead_over, level_claim
 from ..stats.comparisons import compare_pairs, corrected_gains, describe_comparisons, did_it_help
-from ..stats.intervals import accuracies, accuracy, mean_interval
+from ..stats.intervals import accuracies, accuracy, share_interval
 from ..stats.predictions import Tables, all_learned, by_method
 from .breast_task import BreastTask
 from .published import BREAST, BREAST_OTHERS
@@ -113,7 +113,7 @@ def accuracy_tables(task: BreastTask) -> pd.DataFrame:
     _test_levels(task, votes["image"])
     return table
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #b316a128
+# %% ../../notebooks/library/studies/breast_results.ipynb #6d3d6868
 def _test_levels(task: BreastTask, votes: pd.DataFrame) -> None:
     val = by_method(votes, "validation")[BEST_EXPERIMENT]
     test = by_method(votes, "test")[BEST_EXPERIMENT]
@@ -121,7 +121,7 @@ def _test_levels(task: BreastTask, votes: pd.DataFrame) -> None:
     ours = {
         "test": accuracy(test),
         "validation": accuracy(val),
-        "validation patches": mean_interval(val.patches_right, val.group).in_percent(),
+        "validation patches": share_interval(val.patches_right, val.group).in_percent(),
     }
     for part, interval in ours.items():
         level = BREAST[part][BEST_EXPERIMENT]

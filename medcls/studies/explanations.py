@@ -6,7 +6,7 @@
 __all__ = ['MAP_SCORES', 'LOCALISES_BEST', 'FAITHFULNESS_IMAGES', 'SMOKE_FAITHFULNESS_IMAGES', 'Explainable', 'explainable',
            'all_maps', 'show_explanations', 'localisation_results', 'model_checks']
 
-# %% ../../notebooks/library/studies/explanations.ipynb #0a682bbf
+# %% ../../notebooks/library/studies/explanations.ipynb #5b58ee62
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -30,7 +30,7 @@ from ..reporting.plots import plot_intervals
 from ..reporting.results import report_gains
 from ..stats.claims import Claim, gain_claim, gain_over_all
 from ..stats.comparisons import Gain, compare_pairs, describe_comparisons
-from ..stats.intervals import Interval, mean_interval
+from ..stats.intervals import Interval, mean_interval, share_interval
 from .method_results import RIVALS
 from .tasks import Experiment, Task
 from ..training.fitting import LabelledArray, labelled_pixels
@@ -84,7 +84,7 @@ def show_explanations(task: Task) -> None:
         "grad_cam", plot, f"Grad-CAM at depth {DEEPEST}. Yellow is hot.", pixels=True
     )
 
-# %% ../../notebooks/library/studies/explanations.ipynb #ef90f1fe
+# %% ../../notebooks/library/studies/explanations.ipynb #74b4c7d9
 MAP_SCORES = ("pointing", "share", "IoU")
 LOCALISES_BEST = "XDecompo's Grad-CAM localises best (share of heat in the mask)"
 
@@ -103,7 +103,7 @@ def _score_maps(experiments: Sequence[Experiment], depth: str) -> dict[str, pd.D
 
 
 def _mean_score(table: pd.DataFrame, score: str) -> Interval:
-    return mean_interval(table[score], table.group).in_percent()
+    return share_interval(table[score], table.group).in_percent()
 
 
 def _report_localisation(task: Task, experiments: Sequence[Experiment], depth: str) -> pd.DataFrame:

@@ -6,13 +6,13 @@
 __all__ = ['BRAIN_PAPER', 'CRC_PAPER', 'BRAIN_PROFILES', 'CRC_PROFILES', 'OFFICIAL_TISSUES', 'STAND_IN_TISSUES', 'CRC_TITLE',
            'brain_task', 'crc_tasks']
 
-# %% ../../notebooks/library/studies/profiles.ipynb #ddf04d72
+# %% ../../notebooks/library/studies/profiles.ipynb #c37ca464
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from ..data.files import image_files
+from ..data.listing import image_files
 from ..data.phantoms import tissue_phantom, write_phantoms
 from ..data.splits import Split, split_by_image, split_by_patient
 from .parameters import Parameters
@@ -72,9 +72,10 @@ CRC_PROFILES = {
     "smoke": _for_phantoms(CRC_PAPER, size=64, pretext_size=38),
 }
 
-# %% ../../notebooks/library/studies/profiles.ipynb #8dbc8bc9
+# %% ../../notebooks/library/studies/profiles.ipynb #89b10d28
 def _patient_folds(manifest: pd.DataFrame) -> list[Split]:
-    return [require_clean(split_by_patient(manifest, fold)) for fold in sorted(set(manifest.get("fold", [])))]
+    folded = manifest.drop(columns="split", errors="ignore")  # cross-validation uses every image
+    return [require_clean(split_by_patient(folded, fold)) for fold in sorted(set(manifest.get("fold", [])))]
 
 
 def brain_task(parameters: Parameters) -> Task:

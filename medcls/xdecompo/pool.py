@@ -18,15 +18,15 @@ from ..data.arrays import Array
 from ..data.augmentation import distort
 from ..data.files import InputError
 
-# %% ../../notebooks/10_unlabelled_pool.ipynb #d683cb8d
+# %% ../../notebooks/10_unlabelled_pool.ipynb #97fe6ae5
 @stage
-def augmented_pool(images: DiskArray, total: int, seed: int) -> DiskArray:
+def augmented_pool(images: DiskArray, total: int, seed: int, flips: bool = True) -> DiskArray:
     "`total` random views; view `i` is of image `i % len(images)`."
     in_turn = images[np.arange(total) % len(images)]
     with seeded(seed):
-        return write_array(distort(batch) for batch in batches(in_turn, "augmenting"))
+        return write_array(distort(batch, flips=flips) for batch in batches(in_turn, "augmenting"))
 
-# %% ../../notebooks/10_unlabelled_pool.ipynb #0003b79b
+# %% ../../notebooks/10_unlabelled_pool.ipynb #1babb0fc
 POOL_VAL_SHARE = 0.1
 
 
@@ -39,13 +39,13 @@ class Pool:
     val: Array
 
 
-def make_pool(images: DiskArray, total: int | None = None, seed: int = 0) -> Pool:
+def make_pool(images: DiskArray, total: int | None = None, seed: int = 0, flips: bool = True) -> Pool:
     "The pool of `images` themselves, or of `total` augmented views of them."
     distinct, original = np.unique(images.digests, return_inverse=True)
     if len(distinct) < 2:
         raise InputError("The unlabelled pool needs at least two different images.")
     if total:
-        images = augmented_pool(images, total, seed)
+        images = augmented_pool(images, total, seed, flips)
         original = np.resize(original, total)
     splitter = GroupShuffleSplit(1, test_size=POOL_VAL_SHARE, random_state=seed)
     [(train, val)] = splitter.split(original, groups=original)

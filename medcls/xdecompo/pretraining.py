@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PRETEXT_SCHEDULE', 'TUNING_SCHEDULE', 'Start', 'XDecompoSettings', 'Clusters', 'Pretrained', 'PretrainedBackbones']
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #07da5b3b
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #61b22915
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -51,7 +51,7 @@ class XDecompoSettings:
     damping: float = 0.85  # of affinity propagation
     schedule: Schedule = TUNING_SCHEDULE
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #ab32e50c
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #b611ae85
 Start = Literal["imagenet", "sae", "cae", "random"]
 
 
@@ -71,6 +71,7 @@ class PretrainedBackbones:
 
     settings: XDecompoSettings
     unlabelled: Sequence[Path] = ()
+    preprocessing: Preprocessing | None = None  # of the labelled images, if it is not the paper's
     _known: dict[Start, Pretrained] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -79,10 +80,9 @@ class PretrainedBackbones:
         chosen = sample_positions(len(self.unlabelled), settings.pool_size, seed=0)
         if not len(chosen):
             raise InputError("The unlabelled pool has no images.")
-        images = decode(
-            [self.unlabelled[position] for position in chosen], Preprocessing(settings.pretext_size)
-        )
-        return make_pool(images, settings.pool_size if settings.augment_pool else None)
+        prepared = replace(self.preprocessing or Preprocessing(settings.size), size=settings.pretext_size)
+        images = decode([self.unlabelled[position] for position in chosen], prepared)
+        return make_pool(images, settings.pool_size if settings.augment_pool else None, flips=prepared.flips)
 
     def clusters(self, kind: AutoencoderKind) -> Clusters:
         "The pool as an autoencoder sees it, and DBSCAN's clusters of that."
