@@ -4,8 +4,6 @@ import shutil
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -21,18 +19,21 @@ from medcls.data.preprocessing import Preprocessing
 from medcls.own.comparing import compare_methods
 
 
+def pictures_in(files):
+    return Counter(hash(Image.open(file).tobytes()) for file in files)
+
+
 @pytest.fixture
 def decodings(monkeypatch):
-    "How often each file's pixels have been decoded."
+    "How often each picture has been decoded, by its pixels."
     counts = Counter()
-    open_image = images.open_image
+    transpose = ImageOps.exif_transpose
 
-    @contextmanager
-    def counted(path):
-        with open_image(path) as file:
-            yield replace(file, decode=lambda: counts.update([path]) or file.decode())
+    def counted(image):
+        counts[hash(image.tobytes())] += 1
+        return transpose(image)
 
-    monkeypatch.setattr(images, "open_image", counted)
+    monkeypatch.setattr(ImageOps, "exif_transpose", counted)
     return counts
 
 
@@ -75,9 +76,9 @@ def test_fit_decodes_each_file_once(method, paint, shape, medcls, tiny, tmp_path
         files |= set(source.glob("?/*.png"))
 
     assert medcls("fit", data, "--out", tmp_path / "model", *options) is None
-    assert decodings == Counter(files)
+    assert decodings == pictures_in(files)
     assert medcls("fit", data, "--out", tmp_path / "other", "--fold", 1, "--seed", 1, *options) is None
-    assert decodings == Counter(files)
+    assert decodings == pictures_in(files)
 
 
 def test_folds_seeds_and_methods_share_every_encoding(scans, tiny, fresh_cache, encoded):
