@@ -6,9 +6,10 @@
 __all__ = ['app', 'RARE_COLLECTION', 'reproduce', 'fetch', 'Training', 'Reading', 'audit', 'fit', 'compare', 'predict',
            'evaluate', 'explain', 'export', 'notebooks', 'cache', 'check', 'main']
 
-# %% ../notebooks/library/cli/cli.ipynb #36a7430b
+# %% ../notebooks/library/cli/cli.ipynb #eb5e9808
 import gc
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -286,7 +287,7 @@ def export(model: Path, /, *, out: Path, overwrite: bool = False) -> None:
 
     ImageClassifier.load(model).export(out, overwrite)
 
-# %% ../notebooks/library/cli/cli.ipynb #b87fb034
+# %% ../notebooks/library/cli/cli.ipynb #b033cec7
 @app.command(sort_key=9)
 def notebooks(folder: Path, /) -> None:
     "Copy the notebooks to a new folder, to read and run in JupyterLab."
@@ -326,6 +327,7 @@ def check() -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_: f"medcls: {message}\n"
     try:
         app(sys.argv[1:])
     except (InputError, OSError) as error:

@@ -48,6 +48,16 @@ def test_brightness_that_tells_the_classes_apart_is_kept(tmp_path):
     assert bright > 5 * dim
 
 
+@pytest.mark.parametrize("scale", [1, 4, 257])
+def test_a_file_on_another_scale_is_not_black_or_white(scale, tmp_path):
+    preprocessing = chosen(
+        tmp_path / "data", lambda path, n: tifffile.imwrite(path, picture(n) * np.uint16(16))
+    )
+    tifffile.imwrite(tmp_path / "other", picture(0) * np.uint16(scale))
+    with pytest.warns(match="read as saved"):
+        assert np.abs(preprocessing.read(tmp_path / "other")[..., 0] - picture(0).astype(int)).max() <= 2
+
+
 def test_hounsfield_units_keep_their_meaning(tmp_path):
     def write(path, number, centre=40, intercept=-1024):
         stored = (picture(number).astype(np.int16) - 100 - intercept).astype(np.int16)
@@ -67,13 +77,22 @@ def doppler(rng):
     return pixels
 
 
+def pink_skin(rng):
+    return (picture(rng, side=96)[..., None] * -0.2 + np.array([225, 170, 190])).astype(np.uint8)
+
+
 def skin(rng):
     return (mri_phantom(1, 0, rng).image[..., None] * -0.5 + np.array([215, 165, 145])).astype(np.uint8)
 
 
 @pytest.mark.parametrize(
     ("paint", "modality"),
-    [(doppler, "scan"), (skin, "photo"), (lambda rng: tissue_phantom(1, 0, rng).image, "histology")],
+    [
+        (doppler, "scan"),
+        (skin, "photo"),
+        (pink_skin, "photo"),
+        (lambda rng: tissue_phantom(1, 0, rng).image, "histology"),
+    ],
 )
 def test_colour_alone_is_not_histology(paint, modality, tmp_path):
     preprocessing = chosen(tmp_path, lambda path, n: save(path, paint(np.random.default_rng(n))))

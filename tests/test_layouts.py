@@ -99,6 +99,8 @@ def test_a_third_folder_is_no_class(tmp_path):
     [
         ("{}/{}.png", "{}/{}_mask.png"),
         ("{}/{}.jpg", "{}/{}_tumor.png"),
+        ("{}/{}.jpg", "{}/{}.png"),
+        ("{}/{}.png", "{}/{}m.png"),
         ("{}/image_{}.png", "{}/mask_{}.png"),
         ("{}/images/{}.png", "{}/masks/{}.png"),
         ("images/{}/{}.png", "Ground Truth/{}/{}.png"),
@@ -137,6 +139,47 @@ def test_a_table_lying_in_the_folder(form, place, tmp_path):
     rows = layout.rows.set_index(layout.rows.path.map(lambda path: path.stem)).loc[TABLE.image_id]
     assert (list(rows.label), list(rows.split)) == (list(TABLE.dx), list(TABLE.subset))
     assert list(rows.patient) == list(TABLE.lesion_id.astype(str)) and "the column age" in layout.ignored
+
+
+def write_table(file, table):
+    file.parent.mkdir(exist_ok=True)
+    table.to_csv(file, index=False)
+
+
+PLAIN = TABLE[["image_id", "dx"]]
+VARIANTS = {
+    "a flag": {"t.csv": TABLE.drop(columns="subset").assign(is_train=TABLE.subset == "train")},
+    "paths of another machine": {"t.csv": TABLE.assign(image_id="D:\\scans\\" + TABLE.image_id + ".dcm")},
+    "a folder of its own": {"csv/t.csv": TABLE},
+    "ids in a second table": {"t.csv": PLAIN, "metadata.csv": TABLE[["image_id", "lesion_id"]]},
+    "a row for each box": {"t.csv": pd.concat([TABLE, TABLE.assign(age=1)])},
+    "only the folders know": {
+        "t.csv": PLAIN.assign(specimen="biopsy"),
+        "log.csv": pd.DataFrame({"epoch": [1], "y": 1}),
+    },
+    "a row for each patient": {
+        "t.csv": TABLE[["dx"]].assign(subject="case" + TABLE.lesion_id.astype(str))[::2]
+    },
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_patients_and_splits_survive_any_table(variant, tmp_path):
+    touch(tmp_path, [f"{row.subset}/case{row.lesion_id}/{row.image_id}.jpg" for row in TABLE.itertuples()])
+    for name, table in VARIANTS[variant].items():
+        write_table(tmp_path / name, table)
+    rows = read_manifest(tmp_path)
+    rows = rows.set_index(rows.path.map(lambda path: path.stem)).loc[TABLE.image_id]
+    assert (list(rows.label), list(rows.split)) == (list(TABLE.dx), list(TABLE.subset))
+    assert list(pd.factorize(rows.patient)[0]) == list(TABLE.lesion_id)
+
+
+def test_storage_folders_never_become_the_classes(tmp_path):
+    touch(tmp_path, [f"images_part_{row.Index // 6}/{row.image_id}.jpg" for row in TABLE.itertuples()])
+    write_table(tmp_path / "t.csv", TABLE.rename(columns={"dx": "Befund"}))
+    with pytest.raises(InputError, match=r"--column label=.*Befund"):
+        read_manifest(tmp_path)
+    assert set(read_manifest(tmp_path, Hints({"label": "Befund"})).label) == set(LABELS)
 
 
 def test_columns_can_be_named(medcls, tmp_path, capsys):

@@ -30,9 +30,9 @@ from ..data.images import Decoded, decoding, image_shape
 from ..data.names import is_placeholder, one_spelling
 from ..data.preprocessing import Preprocessing
 
-# %% ../../notebooks/library/compute/scanning.ipynb #ab6539e9
+# %% ../../notebooks/library/compute/scanning.ipynb #f959e632
 Forecast = Callable[[pd.DataFrame], Iterable[Preprocessing]]  # from the `FORECAST_FACTS`
-FORECAST_FACTS = ["height", "width", "coloured", "purple", "scale"]
+FORECAST_FACTS = ["height", "width", "coloured", "purple", "grain", "scale"]
 PREVIEWED = 5  # images that are decoded ahead, and wait in memory
 
 
@@ -60,7 +60,7 @@ def _estimate(
         known = image_facts(previews[path]) if path in previews else facts[position]
         if known:
             return [getattr(known, name) for name in FORECAST_FACTS]
-        return [*(image_shape(path) or (np.nan, np.nan)), np.nan, np.nan, None]
+        return [*(image_shape(path) or (np.nan, np.nan)), np.nan, np.nan, np.nan, None]
 
     paths = list(manifest.path)
     estimates = pd.DataFrame(in_threads(estimate, range(len(paths))), manifest.index, FORECAST_FACTS)

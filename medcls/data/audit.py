@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLOUR_SIDE', 'BLANK_RANGE', 'Facts', 'image_facts', 'require_readable', 'find_problems', 'summarise_problems']
 
-# %% ../../notebooks/library/data/audit.ipynb #2114543c
+# %% ../../notebooks/library/data/audit.ipynb #6d8f9b8f
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import pandas as pd
 from PIL import Image
 
 from .arrays import Array
-from .colours import measure_colours
+from .colours import measure_colours, measure_grain
 from .duplicates import signatures_of
 from .files import InputError, digest_of
 from .groups import assign_groups, small_classes
@@ -23,7 +23,7 @@ from .intensity import Scale
 from .layout import Fault
 from .registration import thumbnail
 
-# %% ../../notebooks/library/data/audit.ipynb #653d381d
+# %% ../../notebooks/library/data/audit.ipynb #81471cca
 COLOUR_SIDE = 64  # colour is judged on this many rows and columns
 BLANK_RANGE = 2  # of 255, in every channel
 
@@ -33,6 +33,7 @@ class Facts(NamedTuple):
     width: int
     coloured: float
     purple: float
+    grain: float
     scale: Scale | None  # of a file that is deeper than 8 bits
     blank: bool
     digest: str  # of the pixels, whatever the file's format
@@ -55,6 +56,7 @@ def image_facts(decoded: Decoded) -> Facts:
         image.height,
         image.width,
         *measure_colours(np.asarray(sparse)),
+        grain=measure_grain(np.asarray(sparse)),
         scale=decoded.scale,
         blank=all(_is_flat(each) for each in (sparse, image)),
         digest=digest_of(image.convert("RGB").tobytes()).hex(),
@@ -73,7 +75,7 @@ def require_readable(scanned: pd.DataFrame) -> pd.DataFrame:
         raise InputError(f"{errors.iloc[0]}.{more}")
     return scanned
 
-# %% ../../notebooks/library/data/audit.ipynb #a15e85d7
+# %% ../../notebooks/library/data/audit.ipynb #a4c59fd8
 def _differing(rows: pd.DataFrame, same: str, differs: str, problem: str) -> pd.DataFrame:
     "The rows whose column `differs` is not that of the first row with the `same` value."
     firsts = rows.drop_duplicates(same).set_index(same, drop=False)
@@ -82,16 +84,23 @@ def _differing(rows: pd.DataFrame, same: str, differs: str, problem: str) -> pd.
     return pd.DataFrame({"path": rows.path[found], "problem": problem, "other": first.path[found]})
 
 
+def _crossings(rows: pd.DataFrame, column: str) -> list[pd.DataFrame]:
+    "What crosses from one value of `column` to another: a patient, a picture, or else some other link."
+    patients = _differing(rows[rows.patient != ""], "patient", column, f"patient crosses {column}s")
+    pictures = _differing(rows[~rows.blank.astype(bool)], "picture", column, f"duplicate crosses {column}s")
+    unexplained = rows[~rows.group.isin(rows.group[patients.index.union(pictures.index)])]
+    return [patients, pictures, _differing(unexplained, "group", column, f"group crosses {column}s")]
+
+
 def find_problems(scanned: pd.DataFrame, faults: Sequence[Fault] = ()) -> pd.DataFrame:
     "The `faults` of a table and the problems among its scanned files: `path`, `problem` and `other`."
     failed = scanned[scanned.error != ""]
-    read = scanned[scanned.error == ""]
+    read = assign_groups(scanned[scanned.error == ""])
     found = [pd.DataFrame({"path": failed.path, "problem": "unreadable", "other": failed.error})]
     if len(read):
         blank = read.blank.astype(bool)
         pictures = read[~blank]
-        named = read[read.patient != ""]
-        few = read[read.label.isin(small_classes(assign_groups(read)))].drop_duplicates("label")
+        few = read[read.label.isin(small_classes(read))].drop_duplicates("label")
         found += [
             pd.DataFrame({"path": read.path[blank], "problem": "blank", "other": ""}),
             _differing(pictures, "digest", "path", "exact duplicate"),
@@ -100,8 +109,7 @@ def find_problems(scanned: pd.DataFrame, faults: Sequence[Fault] = ()) -> pd.Dat
         ]
         found += [pd.DataFrame({"path": few.path, "problem": "class too small", "other": few.label})]
         for column in scanned.columns.intersection(["split", "fold"]):
-            found.append(_differing(named, "patient", column, f"patient crosses {column}s"))
-            found.append(_differing(pictures, "picture", column, f"duplicate crosses {column}s"))
+            found += _crossings(read, column)
     return pd.concat([pd.DataFrame(faults, columns=Fault._fields), *found], ignore_index=True)
 
 

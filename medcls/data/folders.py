@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAGNIFICATION', 'MAGNIFICATIONS', 'ANY', 'LABEL', 'SPLIT_SHARE', 'STRAY_SHARE', 'MANY', 'NUMBERED_CLASS',
-           'NUMBERED_PATIENT', 'FOLDERS_A_CLASS', 'read_folders']
+           'NUMBERED_PATIENT', 'FOLDERS_A_CLASS', 'SET_ASIDE', 'STORAGE', 'read_folders', 'are_no_classes',
+           'add_from_folders']
 
 # %% ../../notebooks/library/data/folders.ipynb #5ebe70b8
 import re
@@ -17,7 +18,7 @@ from .files import InputError
 from .layout import Layout
 from .names import counted, name_key, some_of, split_of, tidy
 
-# %% ../../notebooks/library/data/folders.ipynb #c7dad821
+# %% ../../notebooks/library/data/folders.ipynb #8667bd34
 MAGNIFICATION = re.compile(r"\d+ ?x|x ?\d+", re.IGNORECASE)
 MAGNIFICATIONS = (2, 4, 5, 10, 20, 40, 60, 100, 200, 400, 1000)
 ANY = "[^/]+"
@@ -25,9 +26,20 @@ LABEL = f"(?P<label>{ANY})"
 
 
 def _levels(root: Path, files: Sequence[Path]) -> pd.DataFrame:
-    parts = {parent: tuple(map(tidy, parent.relative_to(root).parts)) for parent in {f.parent for f in files}}
+    parents = {file.parent for file in files}
+    below = {each: each.relative_to(root) if each.is_relative_to(root) else each for each in parents}
+    parts = {parent: tuple(map(tidy, path.parts)) for parent, path in below.items()}
     depth = max(1, *map(len, parts.values()))
     return pd.DataFrame([(parts[file.parent] + ("",) * depth)[:depth] for file in files])
+
+
+def _with_split_apart(levels: pd.DataFrame) -> pd.DataFrame:
+    "`train_benign` as the two levels `train` and `benign`."
+    words = levels[0].str.extract(r"^([A-Za-z]+)[ _-]+(.+)$").fillna("")
+    splits = set(map(split_of, words[0].unique()))
+    if None in splits or len(splits) < 2 or any(map(split_of, levels[0].unique())):
+        return levels
+    return pd.concat([words, levels.drop(columns=0)], axis=1, ignore_index=True)
 
 
 def _names(level: pd.Series) -> list[str]:
@@ -70,10 +82,10 @@ def _check_strays(root: Path, levels: pd.DataFrame, level: int, in_split: pd.Ser
             f"--pattern '(?:^|/)(?P<split>{splits})/{LABEL}/'."
         )
 
-# %% ../../notebooks/library/data/folders.ipynb #66902149
+# %% ../../notebooks/library/data/folders.ipynb #526a2fcd
 MANY = 5
 NUMBERED_CLASS = re.compile(
-    r"(class|grade|stage|type|label|score|gleason|bi-?rads|[gt])?[\W_]*[\d+]{1,3}", re.I
+    r"(class|grade|stage|type|label|score|gleason|bi-?rads|[gt])?[\W_]*(\d\d?|\d\+\d)", re.I
 )
 NUMBERED_PATIENT = re.compile(r"(patient|subject|sub|case|slide|pat|pt|p)[\W_]*\d+", re.IGNORECASE)
 FOLDERS_A_CLASS = 3  # with fewer, folders whose names are words may be anything
@@ -121,7 +133,7 @@ def _label_level(root: Path, levels: pd.DataFrame, classes: Sequence[str]) -> in
             raise InputError(
                 f"In {root}, are the classes {some_of(_names(levels[top]))}, or {some_of(_names(below))}? "
                 f"For the first give {_pattern(label=top)}, and for the second "
-                f"{_pattern(patient=top, label=deeper[0])}."
+                f"{_pattern(label=deeper[0])}. If a level holds patients, name its group `patient`."
             )
     return top
 
@@ -138,11 +150,18 @@ def _patient_level(root: Path, levels: pd.DataFrame, label: int) -> int | None:
         if folders.max() > 1:
             raise InputError(
                 f"In {root}, are {some_of(_names(levels[level]))} patients? If so give "
-                f"{_pattern(label=label, patient=level)}, and if not {_pattern(label=label)}."
+                f"{_pattern(label=label, patient=level)}, and if not {_pattern(label=label)}. "
+                f"If they are the classes, give {_pattern(label=level)}."
             )
     return None
 
-# %% ../../notebooks/library/data/folders.ipynb #1b859ec8
+# %% ../../notebooks/library/data/folders.ipynb #9bdebcbe
+SET_ASIDE = (
+    r"pred(ict(ions?)?)?|unlabell?ed|unsorted|duplicates|excluded?|"
+    r"thumb(nail)?s|outputs?|results|figures|plots"
+)
+
+
 def _without_wrappers(levels: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
     known = set(map(name_key, classes))
     for level in list(levels):
@@ -169,7 +188,7 @@ def read_folders(root: Path, files: Sequence[Path], classes: Sequence[str] = ())
     "The class, and any patient and split, that the folders below `root` give each of `files`."
     layout = Layout(root)
     rows = pd.DataFrame({"path": files})
-    levels = _levels(root, files)
+    levels = _with_split_apart(_levels(root, files))
     if (split := _split_level(levels)) is not None:
         rows["split"] = levels[split].map({name: split_of(name) for name in levels[split].unique()})
         in_split = rows.split.notna()
@@ -182,6 +201,10 @@ def read_folders(root: Path, files: Sequence[Path], classes: Sequence[str] = ())
     levels = levels.loc[:, (levels != "").any()]
     levels = _without_wrappers(levels, classes) if len(levels.columns) else levels.assign(none="")
     levels = levels[_in_class_folder(layout, rows, levels.iloc[:, 0])]
+    aside = levels.iloc[:, 0].str.fullmatch(SET_ASIDE, case=False) & ~levels.iloc[:, 0].isin(classes)
+    if not aside.all():
+        layout.ignore(rows.path[levels.index[aside]], "image", "in a folder that is no class")
+        levels = levels[~aside]
     label = _label_level(root, levels, classes)
     levels = levels[_in_class_folder(layout, rows.loc[levels.index], levels[label])]
     layout.rows = rows.loc[levels.index].assign(label=levels[label])
@@ -196,3 +219,34 @@ def read_folders(root: Path, files: Sequence[Path], classes: Sequence[str] = ())
                 f"Taken for one patient in several classes: {counted(shared, 'folder name')}."
             )
     return layout
+
+# %% ../../notebooks/library/data/folders.ipynb #0629c099
+STORAGE = re.compile(
+    r"(^|[\W_])(images?|imgs?|part|batch|chunk|fold|data|jpe?g|png)([\W_\d]|$)", re.IGNORECASE
+)
+
+
+def _is_storage(level: pd.Series) -> bool:
+    return all(map(STORAGE.search, _names(level)))
+
+
+def are_no_classes(names: pd.Series) -> bool:
+    "Whether folders of these `names` are more likely storage or patients than classes."
+    return names.nunique() < 2 or _are_patients(names) or _is_storage(names)
+
+
+def add_from_folders(layout: Layout, root: Path, roles: set[str]) -> None:
+    "Give the labelled rows of `layout` those of the `roles` split and patient that their folders show."
+    rows = layout.rows
+    levels = _levels(root, list(rows.path)).set_axis(rows.index)
+    for _, level in levels.items():
+        splits = level.map({name: split_of(name) for name in level.unique()})
+        is_label = level.nunique() == rows.label.nunique() == len(set(zip(level, rows.label, strict=True)))
+        if is_label:
+            continue
+        if "split" in roles and "split" not in rows and splits.nunique() > 1:
+            rows["split"] = splits.fillna("train")
+            layout.origins["split"] = "folders"
+        elif "patient" in roles and "patient" not in rows and _are_patients(level) and not _is_storage(level):
+            rows["patient"] = rows["link"] = level
+            layout.origins["patient"] = "folders"

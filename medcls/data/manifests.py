@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'read_layout', 'read_manifest', 'class_names', 'class_numbers']
 
-# %% ../../notebooks/library/data/manifests.ipynb #230064a0
+# %% ../../notebooks/library/data/manifests.ipynb #86df6032
 import re
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import pandas as pd
 
 from .arrays import Array
 from .files import InputError
-from .folders import read_folders
+from .folders import add_from_folders, read_folders
 from .label_tables import find_table, reconcile
 from .layout import NO_HINTS, Hints, Layout
 from .listing import list_folder
@@ -22,12 +22,14 @@ from .masks import pair_masks
 from .names import is_placeholder, one_spelling, some_of, split_of, tidy
 from .tables import read_table
 
-# %% ../../notebooks/library/data/manifests.ipynb #2c0bca14
+# %% ../../notebooks/library/data/manifests.ipynb #4bc3ca2b
 def _from_table_and_folders(root: Path, images: list[Path], table: Layout | None, hints: Hints) -> Layout:
+    if table and hints.columns.get("label"):
+        return table
     try:
         folders = read_folders(root, images, hints.classes)
     except InputError:
-        if table and "label" in table.rows:
+        if table and ("label" in table.rows or len({path.parent for path in table.rows.path}) == 1):
             return table
         raise
     return reconcile(table, folders) if table else folders
@@ -79,7 +81,7 @@ def _apply_pattern(layout: Layout, root: Path, pattern: str) -> None:
     layout.rows = layout.rows.assign(**found)[usable]
     layout.origins |= dict.fromkeys(found, "the pattern")
 
-# %% ../../notebooks/library/data/manifests.ipynb #dd9391d4
+# %% ../../notebooks/library/data/manifests.ipynb #4d26a440
 Data = str | Path | Layout
 
 
@@ -108,14 +110,20 @@ def read_layout(data: Data, hints: Hints = NO_HINTS) -> Layout:
     if source.is_dir() and "label" not in hints.in_pattern:
         source = next((path for path in source.iterdir() if path.name.lower() == "manifest.csv"), source)
     layout = _read_folder(source, hints) if source.is_dir() else read_table(source, hints)
+    root = source if source.is_dir() else source.parent
     if len(layout.rows) and hints.pattern:
-        _apply_pattern(layout, source if source.is_dir() else source.parent, hints.pattern)
+        _apply_pattern(layout, root, hints.pattern)
     if "label" not in layout.rows and "label" not in hints.in_pattern:
-        unused = "; ".join(layout.ignored) or "none"
-        raise InputError(f"{source} has no column of labels (not used: {unused}). Give --column label=NAME.")
+        unused = next((each for each in layout.ignored if each.startswith("the column")), "nothing")
+        raise InputError(
+            f"Which are the labels in {layout.source}? Give --column label=NAME. Not used: {unused}."
+        )
     if layout.rows.empty:
         layout.require_faultless()
         raise InputError(f"{source} holds no images.")
+    if layout.origins["label"] != "folders":
+        unsettled = {"split", "patient"} - hints.columns.keys() - hints.in_pattern
+        add_from_folders(layout, root, unsettled)
     _tidy_rows(layout)
     return layout
 

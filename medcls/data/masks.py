@@ -6,9 +6,9 @@
 __all__ = ['OPENED', 'SHADES', 'SHADE_WIDTH', 'FLAT_SHARE', 'MASK_WORDS', 'MASK_FOLDER', 'NAMES', 'IMAGE_WORD', 'Paired',
            'pair_masks']
 
-# %% ../../notebooks/library/data/masks.ipynb #afa7c012
+# %% ../../notebooks/library/data/masks.ipynb #c8a05a18
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -39,13 +39,13 @@ def _look_like_masks(paths: Sequence[Path]) -> bool:
     opened = [paths[position] for position in sample_positions(len(paths), OPENED, seed=0)]
     return sum(map(_is_flat, opened)) > len(opened) / 2
 
-# %% ../../notebooks/library/data/masks.ipynb #3b8bc357
+# %% ../../notebooks/library/data/masks.ipynb #1c42a75d
 MASK_WORDS = r"masks?|seg|segs|segmentations?|gt|ground[ _-]?truths?|labels?|annotations?|outlines?"
 MASK_FOLDER = re.compile(rf"(?:.*[ _-])?(?:{MASK_WORDS})(?:[ _-].*)?", re.IGNORECASE)
 NAMES = (
     re.compile(rf"(?P<stem>.+?)[ _.-]?(?P<word>{MASK_WORDS})(?:[ _-]?\d+)?", re.IGNORECASE),
     re.compile(rf"(?P<word>{MASK_WORDS})[ _.-]?(?P<stem>.+)", re.IGNORECASE),
-    re.compile(r"(?P<stem>.+)[ _.-](?P<word>[a-z]+)(?:[ _-]?\d+)?", re.IGNORECASE),
+    re.compile(r"(?P<stem>.+)(?:[ _.-]|(?<=\d))(?P<word>[a-z]+)(?:[ _-]?\d+)?", re.IGNORECASE),
 )
 IMAGE_WORD = re.compile(r"^(image|img)[ _.-]?|[ _.-]?(image|img)$")
 
@@ -57,6 +57,7 @@ def _key(stem: str) -> str:
 def _candidates(root: Path, files: Sequence[Path]) -> dict[str, dict[Path, str]]:
     "For each kind, its files and the key of each one's image."
     keys = {_key(path.stem) for path in files}
+    namesakes = Counter((path.parent, path.stem) for path in files)
     parents = {path.parent for path in files}
     marks = {
         parent: list(filter(MASK_FOLDER.fullmatch, parent.relative_to(root).parts)) for parent in parents
@@ -68,6 +69,8 @@ def _candidates(root: Path, files: Sequence[Path]) -> dict[str, dict[Path, str]]
             kinds[named["word"].casefold()][path] = _key(named["stem"])
         elif marks[path.parent]:
             kinds[f"{marks[path.parent][0]}/"][path] = _key(path.stem)
+        elif namesakes[path.parent, path.stem] > 1:
+            kinds[path.suffix][path] = _key(path.stem)
     return kinds
 
 
@@ -92,8 +95,11 @@ def pair_masks(root: Path, files: Sequence[Path]) -> Paired:
     for kind, candidates in _candidates(root, files).items():
         if len(candidates) < len(files) and _look_like_masks(list(candidates)):
             wanted = set(candidates.values())
-            owners = [path for path in files if path not in candidates and _key(path.stem) in wanted]
-            if owners and (re.search(MASK_WORDS, kind.casefold()) or not _look_like_masks(owners)):
+            others = [path for path in files if path not in candidates and path not in masks]
+            owners = [path for path in others if _key(path.stem) in wanted]
+            is_named = re.search(MASK_WORDS, kind.casefold())
+            compared = others if is_named else owners
+            if (is_named and owners) or (compared and not _look_like_masks(compared)):
                 masks |= candidates
     images = [path for path in files if path not in masks]
     by_key = defaultdict(list)

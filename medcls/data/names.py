@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ESCAPED_BYTES', 'PLACEHOLDER', 'SPLITS', 'SPLIT_NAME', 'readable', 'tidy', 'name_key', 'one_spelling',
-           'is_placeholder', 'split_of', 'some_of', 'counted']
+           'is_placeholder', 'split_of', 'split_within', 'some_of', 'counted']
 
 # %% ../../notebooks/library/data/names.ipynb #7451178e
 import re
@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-# %% ../../notebooks/library/data/names.ipynb #08f99b76
+# %% ../../notebooks/library/data/names.ipynb #ffd58c83
 ESCAPED_BYTES = {0xDC00 + byte: byte for byte in range(128, 256)}  # how Python holds a name that is no UTF-8
 
 
@@ -28,8 +28,8 @@ def tidy(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    "What all spellings of `name` share, whatever their spacing and letter case."
-    return tidy(name).replace(" ", "").casefold()
+    "What all spellings of `name` share, whatever their spacing and letter case. `1.0` is `1`."
+    return re.sub(r"^(\d+)\.0$", r"\1", tidy(name).replace(" ", "").casefold())
 
 
 def one_spelling(names: pd.Series) -> pd.Series:
@@ -51,7 +51,7 @@ def is_placeholder(patient: str) -> bool:
     "Whether this id stands for no id."
     return bool(PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", patient.casefold()))) or patient == "-1"
 
-# %% ../../notebooks/library/data/names.ipynb #f02a669d
+# %% ../../notebooks/library/data/names.ipynb #b696c511
 SPLITS = {
     "train": "train",
     "training": "train",
@@ -71,6 +71,11 @@ def split_of(name: str) -> str | None:
     "`train`, `val` or `test`, if `name` means one of them."
     found = SPLIT_NAME.fullmatch(re.sub(r"[\W_]", "", name.casefold()))
     return SPLITS[found[1]] if found else None
+
+
+def split_within(name: str) -> str | None:
+    "The same for a name such as `train_labels`, of which one word does."
+    return next(filter(None, map(split_of, re.findall("[A-Za-z][a-z]+|[A-Z]+", name))), None)
 
 # %% ../../notebooks/library/data/names.ipynb #2dc38d0a
 def some_of(names: Iterable[object], most: int = 4) -> str:

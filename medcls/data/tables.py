@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['AUDIT_COLUMNS', 'NO_FOLD', 'TRIED_CELLS', 'read_table']
 
-# %% ../../notebooks/library/data/tables.ipynb #239bf28a
+# %% ../../notebooks/library/data/tables.ipynb #ce911451
+from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
-from .columns import PATIENT_IDS, Roles, as_flags, assign_roles, is_known, named_like, plain
+from .columns import NAMES, PATIENT_IDS, Roles, as_flags, assign_roles, is_known, named_like, plain
 from .files import InputError
 from .layout import Fault, Hints, Layout
-from .locating import Locator
-from .names import is_placeholder, some_of, split_of
+from .locating import Locator, loose_key, narrow
+from .names import is_placeholder, some_of, split_of, split_within
 from .sheets import read_sheet
 
 # %% ../../notebooks/library/data/tables.ipynb #a028ae39
@@ -40,7 +42,7 @@ def _read_cells(layout: Layout, hints: Hints) -> pd.DataFrame:
     )
     return table.loc[:, (table.columns != "") & ~table.columns.duplicated()]
 
-# %% ../../notebooks/library/data/tables.ipynb #9fe2f6b5
+# %% ../../notebooks/library/data/tables.ipynb #7d23449e
 def _ids(table: pd.DataFrame, names: list[str]) -> dict[str, pd.Series]:
     coarsest, *finer = (table[name].mask(table[name].map(is_placeholder), "") for name in names)
     if not named_like(table[names[:1]], PATIENT_IDS) and is_known(names[0]):
@@ -63,20 +65,13 @@ def _labels(table: pd.DataFrame, names: list[str]) -> pd.Series:
 def _splits(column: pd.Series) -> pd.Series:
     flagged = split_of(plain(str(column.name)).removeprefix("is"))
     if flagged and not (flags := as_flags(column.to_frame())).empty:
-        return flags[column.name].map({1: flagged, 0: "train"})
+        return flags[column.name].map({1: flagged, 0: "test" if flagged == "train" else "train"})
     return column.map({name: split_of(name) for name in column.unique()})
 
-# %% ../../notebooks/library/data/tables.ipynb #f0479c41
+# %% ../../notebooks/library/data/tables.ipynb #fadecb5f
 def _fill_rows(layout: Layout, table: pd.DataFrame, roles: Roles, locator: Locator) -> None:
-    cells = table[roles["path"][0]]
-    found = pd.Series(locator.locate(list(cells)), table.index)
-    paths = [files[0] if files else locator.folder / cell for files, cell in zip(found, cells, strict=True)]
-    rows = pd.DataFrame({"path": paths}, table.index)
-    broken = {
-        "missing file": found.map(len) == 0,
-        "several files of this name": found.map(len) > 1,
-        "listed twice": rows.path.duplicated() & (found.map(len) == 1),
-    }
+    rows = pd.DataFrame(index=table.index)
+    broken = {}
     if "label" in roles:
         rows["label"] = _labels(table, roles["label"])
         broken["no label" if len(roles["label"]) == 1 else "not exactly one label"] = rows.label == ""
@@ -95,24 +90,55 @@ def _fill_rows(layout: Layout, table: pd.DataFrame, roles: Roles, locator: Locat
         rows["mask"] = [files[0] if files else None for files in locator.locate(list(names), are_masks=True)]
         layout.ignore(map(Path, names[rows["mask"].isna() & (names != "")]), "mask", "that cannot be found")
 
+    cells = table[roles["path"][0]]
+    splits = rows.get(
+        "split", [split_within(layout.source.stem) or split_of(locator.folder.name)] * len(rows)
+    )
+    found = pd.Series(map(narrow, locator.locate(list(cells)), splits), table.index)
+    rows.insert(
+        0, "path", [(files or [locator.folder / cell])[0] for files, cell in zip(found, cells, strict=True)]
+    )
+    repeats = rows.duplicated()
+    layout.ignore(rows.path[repeats], "row", "that only repeat another")
+    broken["missing file"] = found.map(len) == 0
+    broken["several files of this name"] = found.map(len) > 1
+    broken["listed twice"] = rows.path.duplicated() & ~repeats & (found.map(len) == 1)
     for problem, flags in broken.items():
-        layout.faults += [
-            Fault(rows.path[line], problem, f"line {line}: {cells[line]}") for line in rows.index[flags]
-        ]
-    layout.rows = rows[~pd.DataFrame(broken).any(axis=1)]
+        for line in rows.index[flags]:
+            layout.faults.append(Fault(rows.path[line], problem, f"line {line}: {cells[line]}"))
+    layout.rows = rows[~repeats & ~pd.DataFrame(broken).any(axis=1)]
+
+# %% ../../notebooks/library/data/tables.ipynb #c7fd2568
+def _with_folders_opened(table: pd.DataFrame, hints: Hints, locator: Locator) -> pd.DataFrame:
+    given = [name for name in table if name.casefold() == hints.columns.get("patient", "").casefold()]
+    for name in chain(given, *named_like(table, (*NAMES["patient"], ".*id"))):
+        within = defaultdict(list)
+        for path in locator.images:
+            for folder in path.relative_to(locator.root).parts[:-1]:
+                within[loose_key(folder)].append(str(path))
+        files = table[name].map(lambda cell, within=within: within.get(loose_key(cell)))
+        if files.notna().mean() > 0.5:
+            opened = table.assign(patient=table[name], path=files.fillna(table[name])).explode("path")
+            return opened.drop(columns={name} - {"patient"}).reset_index(drop=True).astype(str)
+    return table
 
 
-def read_table(file: Path, hints: Hints) -> Layout:
-    "The rows of a CSV or .xlsx file. They have no `label` if it has no such column."
+def read_table(file: Path, hints: Hints, root: Path | None = None) -> Layout:
+    "The rows of a CSV or .xlsx file that lies in `root`. They have no `label` if it has no such column."
     layout = Layout(file)
     table = _read_cells(layout, hints)
     if table.empty:
         layout.require_faultless()
         raise InputError(f"{file} has no rows below its header.")
-    locator = Locator(file.parent)
-    roles = assign_roles(
-        file, table, hints, lambda name: any(locator.locate(list(table[name][:TRIED_CELLS])))
-    )
+    locator = Locator(file.parent, root or file.parent)
+
+    def names_files(name: str) -> bool:
+        return any(locator.locate(list(table[name][:TRIED_CELLS])))
+
+    named = chain(*named_like(table, (*NAMES["path"], *NAMES["patient"])))
+    if "path" not in hints.columns and "path" not in map(plain, table) and not any(map(names_files, named)):
+        table = _with_folders_opened(table, hints, locator)
+    roles = assign_roles(file, table, hints, names_files)
     if "path" not in roles:
         raise InputError(
             f"{file}: no column of {some_of(table, 20)} names image files. Give --column path=NAME."

@@ -6,7 +6,7 @@
 __all__ = ['Failed', 'Done', 'WRITTEN_DECIMALS', 'each_batch', 'FileOutputs', 'predict_files', 'raise_for', 'images_to_predict',
            'write_predictions']
 
-# %% ../../notebooks/library/own/inference.ipynb #f67fb589
+# %% ../../notebooks/library/own/inference.ipynb #2ec26c93
 import csv
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,6 +24,7 @@ from ..data.arrays import Array
 from ..data.files import InputError, atomic
 from ..data.layout import NO_HINTS, Hints
 from ..data.listing import TABLES
+from ..data.names import counted
 from ..data.outputs import check_outside, check_writable, to_csv
 from ..data.preprocessing import Preprocessing
 from ..models.classifier import Classifier
@@ -81,7 +82,7 @@ def predict_files(
     numbers = np.concatenate([np.empty((0, classes + width)), *each_batch(predict, runtime, files, failed)])
     return FileOutputs(numbers[:, :classes], numbers[:, classes:])
 
-# %% ../../notebooks/library/own/inference.ipynb #b241652f
+# %% ../../notebooks/library/own/inference.ipynb #89c69874
 WRITTEN_DECIMALS = 6
 
 
@@ -133,5 +134,5 @@ def write_predictions(
     table.insert(1, "label", [classes[number] for number in outputs.probabilities.argmax(1)])
     with atomic(out) as draft:
         draft.write_bytes(to_csv(table))
-    print(f"{len(table)} predictions: {out}")
+    print(f"{counted(len(table), 'prediction')}: {out}")
     raise_for(failed)

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['CLASSES_SHOWN', 'describe_data', 'small_class_notes']
 
-# %% ../../notebooks/library/own/understanding.ipynb #5349e12d
+# %% ../../notebooks/library/own/understanding.ipynb #cc7970a9
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from ..data.choices import choose_modality
-from ..data.groups import FEWEST_GROUPS, small_classes
+from ..data.groups import FEWEST_GROUPS, ROBOFLOW_NAME, small_classes
 from ..data.layout import Layout
 from ..data.names import counted, readable, some_of
 from ..data.splits import marked
 from ..data.tables import NO_FOLD
 
-# %% ../../notebooks/library/own/understanding.ipynb #d155b484
+# %% ../../notebooks/library/own/understanding.ipynb #8a611ad9
 CLASSES_SHOWN = 12
 
 
@@ -39,6 +40,8 @@ def _groups(layout: Layout, rows: pd.DataFrame) -> str:
         facts.append(f"no patient is known for {counted((~named).sum(), 'image')}")
     if copies := rows.picture[~rows.blank.astype(bool)].duplicated().sum():
         facts.append(f"copies kept with their source: {copies:,}")
+    if rows.path.map(lambda path: bool(re.match(ROBOFLOW_NAME, path.name))).any():
+        facts.append("Roboflow's copies are kept together by their names")
     return f"{rows.group.nunique():,} ({'; '.join(facts)})"
 
 
@@ -73,5 +76,7 @@ def describe_data(layout: Layout, rows: pd.DataFrame, modality: str | None = Non
 
 def small_class_notes(rows: pd.DataFrame) -> list[str]:
     "The classes of grouped `rows` that are too small, in a sentence if there are any."
+    if rows.label.nunique() < 2:
+        return ["There is only one class, and training needs two."]
     small = some_of(small_classes(rows), CLASSES_SHOWN)
     return [f"Too small to both learn and test, with under {FEWEST_GROUPS} groups: {small}."] if small else []

@@ -18,7 +18,7 @@ from scipy import stats
 from ..data.arrays import Array
 from .predictions import ALPHA, correct
 
-# %% ../../notebooks/31_intervals.ipynb #f4144612
+# %% ../../notebooks/31_intervals.ipynb #9a816921
 class Interval(NamedTuple):
     "An estimate and the ends of its 95% interval."
 
@@ -34,7 +34,7 @@ class Interval(NamedTuple):
         return {name: self.value, "low": self.low, "high": self.high}
 
     def __str__(self) -> str:
-        return f"{self.value:.1f} ({self.low:.1f} to {self.high:.1f})"
+        return f"{self.value:z.1f} ({self.low:z.1f} to {self.high:z.1f})"
 
 # %% ../../notebooks/31_intervals.ipynb #527f6026
 RESAMPLES = 2000

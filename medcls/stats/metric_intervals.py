@@ -47,15 +47,14 @@ def bootstrap(metrics: Metrics, sample: Sample) -> dict[str, Array]:
     parts = [metrics(truth, probabilities, weights[:, groups]) for weights in resamples(groups.max() + 1)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-# %% ../../notebooks/library/stats/metric_intervals.ipynb #846c27b2
+# %% ../../notebooks/library/stats/metric_intervals.ipynb #7b7608a1
 def _overlap(counts: Array) -> Array:
     "Classes × classes, from 0 to 1: how far the columns of groups × classes `counts` share their groups."
     unit = counts / np.linalg.norm(counts, axis=0).clip(1)
     return unit.T @ unit
 
 
-def _macro_average(values: Array, unseen: Array, counts: Array, worst: float) -> Interval:
-    overlap = _overlap(counts)
+def _macro_average(values: Array, unseen: Array, overlap: Array, worst: float) -> Interval:
 
     def move(room: Array) -> Array:
         moves = unseen * room.clip(0)
@@ -85,9 +84,11 @@ def class_intervals(sample: Sample) -> dict[str, ClassIntervals]:
         if not own.any(0).all():
             average = Interval(np.nan, np.nan, np.nan)
         elif name == "specificity":  # a wrong call is a false alarm for only one of the other classes
-            average = _macro_average(values, unseen, others, worst=1 - 1 / (classes - 1))
-        else:
-            average = _macro_average(values, unseen, own, worst=0)
+            average = _macro_average(values, unseen, _overlap(others), worst=1 - 1 / (classes - 1))
+        elif name == "sensitivity":
+            average = _macro_average(values, unseen, _overlap(own), worst=0)
+        else:  # one class's miss is another's false alarm
+            average = _macro_average(values, unseen, _overlap(own).clip(1 / (classes - 1)), worst=0)
         found[name] = ClassIntervals(each, average)
     return found
 

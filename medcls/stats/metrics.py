@@ -17,7 +17,7 @@ from ..data.arrays import Array
 from ..data.files import InputError
 from ..data.names import name_key
 
-# %% ../../notebooks/library/stats/metrics.ipynb #9ce8da4b
+# %% ../../notebooks/library/stats/metrics.ipynb #e436f7ba
 def _ratio(top: Array, bottom: Array) -> Array:
     return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0)
 
@@ -49,10 +49,10 @@ def class_metrics(truth: Array, probabilities: Array, weights: Array) -> dict[st
     calls = weights @ called
     absent = weights @ (1 - actual)
     columns = np.ascontiguousarray(weights.T, float)
-    false_alarms = calls - hits
+    cleared = weights @ ((1 - actual) * (1 - called))
     return {
         "sensitivity": _ratio(hits, present),
-        "specificity": _ratio(absent - false_alarms, absent),
+        "specificity": _ratio(cleared, absent),
         "F1": np.where(present > 0, _ratio(2 * hits, present + calls), np.nan),
         "AUC": np.stack([_auc(truth == k, probabilities[:, k], columns) for k in range(classes)], 1),
     }
