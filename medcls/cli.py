@@ -287,7 +287,7 @@ def export(model: Path, /, *, out: Path, overwrite: bool = False) -> None:
 
     ImageClassifier.load(model).export(out, overwrite)
 
-# %% ../notebooks/library/cli/cli.ipynb #b033cec7
+# %% ../notebooks/library/cli/cli.ipynb #eaec953a
 @app.command(sort_key=9)
 def notebooks(folder: Path, /) -> None:
     "Copy the notebooks to a new folder, to read and run in JupyterLab."
@@ -308,6 +308,8 @@ def cache(*, prune: float | None = None) -> None:
     from medcls.compute.eviction import cache_sizes, prune_cache, size_limit
 
     if prune is not None:
+        if not prune >= 0:
+            raise InputError(f"--prune is 0 days or more, not {prune:g}.")
         prune_cache(prune)
     sizes = cache_sizes()
     for kind, size in sizes.most_common():

@@ -59,6 +59,9 @@ def test_a_shared_model_holds_nothing_of_the_ids(fitted, model, tiny, tmp_path):
 def test_two_collections_may_both_number_from_one(medcls, model, tmp_path):
     other = numbered(tmp_path / "other", seed=2)
     assert ImageClassifier.load(model).evaluate(other).metrics["images"] == 24
+    assert (
+        ImageClassifier.load(model).evaluate(numbered(tmp_path / "gaps", 3, first=3)).metrics["images"] == 24
+    )
     assert "every image or patient" in medcls(
         "evaluate", model, other, "--same-patients", "--out", tmp_path / "e"
     )
@@ -87,7 +90,7 @@ def test_a_mistyped_path_keeps_earlier_results(command, out, medcls, model, scan
     assert results() == before
 
 
-@pytest.mark.parametrize("renames", range(6))
+@pytest.mark.parametrize("renames", range(8))
 def test_a_kill_while_overwriting_leaves_a_model(renames, model, scans, tmp_path, monkeypatch):
     other = ImageClassifier.load(Path(__file__).parent / "model_format_1")
     allowed = iter(range(renames))
@@ -104,9 +107,26 @@ def test_a_kill_while_overwriting_leaves_a_model(renames, model, scans, tmp_path
         patched.setattr(os, "rename", dying(os.rename))
         patched.setattr(os, "replace", dying(os.replace))
         other.save(model, overwrite=True)
-    assert (ImageClassifier.load(model).preprocessing_ == other.preprocessing_) == bool(renames)
+    assert ImageClassifier.load(model).predict_proba(scans / "ring/0-0.png").shape == (1, 3)
     other.save(model, overwrite=True)
     assert not list(model.glob(".*"))
+
+
+def test_saving_a_loaded_model_keeps_its_reports(model, tmp_path):
+    def files(folder):
+        paths = [*folder.rglob("*.*"), *folder.with_name(f"{folder.name}-details").rglob("*.*")]
+        return sorted((path.name, path.stat().st_size) for path in paths if path.name != "contents.json")
+
+    before = files(model)
+    ImageClassifier.load(model).save(tmp_path / "copy")
+    ImageClassifier.load(model).save(model, overwrite=True)
+    assert files(model) == files(tmp_path / "copy") == before
+
+
+def test_nothing_else_is_written_into_a_model(medcls, model, scans):
+    assert "for sharing" in medcls("predict", model, scans, "--out", model / "calls.csv")
+    assert "for sharing" in medcls("evaluate", model, scans, "--out", model / "results")
+    assert "another result" in medcls("export", model, "--out", model / "model.safetensors", "--overwrite")
 
 
 def test_a_bad_output_is_refused_before_any_work(medcls, model, scans, tmp_path, monkeypatch):

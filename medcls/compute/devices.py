@@ -23,14 +23,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .threads import allocated_cores
 from ..data.files import InputError
 
-# %% ../../notebooks/library/compute/devices.ipynb #dc2e6ec4
+# %% ../../notebooks/library/compute/devices.ipynb #ee98fb99
 @cache
 def _named_device(name: str) -> torch.device:
     with suppress(RuntimeError):  # for a name that torch does not know
         named = torch.device(name)
         if (named.index or 0) < torch.get_device_module(named).device_count():
             return named
-    raise InputError(f"MEDCLS_DEVICE is '{name}', which is no device here. Try cpu, cuda or mps.")
+    raise InputError(f"MEDCLS_DEVICE is '{name}', which this machine lacks. Unset it, or use cpu.")
 
 
 def device() -> torch.device:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AUDIT', 'OVERLAYS', 'COMPARISON', 'EVALUATION', 'NAME_LETTERS', 'audit', 'fit', 'compare', 'evaluate', 'explain']
 
-# %% ../../notebooks/library/own/commands.ipynb #bbc670f7
+# %% ../../notebooks/library/own/commands.ipynb #2ed3e884
 import hashlib
 import json
 import time
@@ -33,12 +33,12 @@ from .comparing import compare_methods
 from .estimator import ImageClassifier
 from .explaining import overlay_files
 from .inference import Failed, images_to_predict, raise_for
-from .sharing import check_model_folder
+from .sharing import check_apart, check_model_folder
 from .understanding import describe_data, small_class_notes
 from ..reporting.pages import REPORT_FILES, save_report
 from ..reporting.provenance import provenance
 
-# %% ../../notebooks/library/own/commands.ipynb #c1c3ce08
+# %% ../../notebooks/library/own/commands.ipynb #4077f41c
 # Each kind of output folder, as its listing and its messages name it.
 AUDIT = "an audit"
 OVERLAYS = "overlays"
@@ -46,11 +46,10 @@ COMPARISON = "a comparison"
 EVALUATION = "an evaluation"
 
 
-def _read_data(data: Path, hints: Hints, *outputs: Path) -> Layout:
-    "The layout of `data`, if none of the `outputs` would land in it."
+def _read_data(data: Path, hints: Hints, out: Path) -> Layout:
+    "The layout of `data`, unless `out` would land in it."
     layout = read_layout(data, hints)
-    for out in outputs:
-        check_outside(out, [data], layout.rows.path)
+    check_outside(out, [data], layout.rows.path)
     return layout
 
 
@@ -67,7 +66,7 @@ def audit(data: Path, out: Path, hints: Hints = NO_HINTS) -> None:
     print(f"The {len(rows):,} usable images, as understood: {out / 'manifest.csv'}")
     layout.require_faultless()
 
-# %% ../../notebooks/library/own/commands.ipynb #a659c911
+# %% ../../notebooks/library/own/commands.ipynb #70bb61d6
 def _check_outside_extras(out: Path, settings: dict[str, Any]) -> None:
     check_outside(out, [settings[name] for name in EXTRAS if settings.get(name)])
 
@@ -76,7 +75,8 @@ def fit(
     data: Path, hints: Hints, out: Path, fold: int | None, overwrite: bool, settings: dict[str, Any]
 ) -> None:
     check_model_folder(out, overwrite)
-    layout = _read_data(data, hints, out, details_folder(out))
+    layout = read_layout(data, hints)
+    check_apart(out, layout)
     _check_outside_extras(out, settings)
     ImageClassifier(**settings).fit(layout, fold).save(out, overwrite)
     print(f"Model: {out}\nReport, with patients and pictures: {details_folder(out) / 'report.html'}")

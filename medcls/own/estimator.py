@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPLAYED', 'NoModelError', 'Predictor', 'options_from', 'ImageClassifier']
 
-# %% ../../notebooks/library/own/estimator.ipynb #428eb01c
+# %% ../../notebooks/library/own/estimator.ipynb #ebcca3c2
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -24,7 +24,7 @@ from ..data.arrays import Array
 from ..data.files import InputError
 from ..data.layout import Hints
 from ..data.manifests import Data, read_layout
-from ..data.outputs import check_outside, check_writable, to_csv
+from ..data.outputs import check_writable, is_output_folder, read_contents, to_csv
 from ..data.preprocessing import Aspect, Modality, Preprocessing
 from ..methods.options import Options
 from ..methods.protocol import Fitted
@@ -39,12 +39,12 @@ from .explaining import explain_files
 from .finding import Paths, list_images
 from .inference import predict_files
 from .preparing import prepare_data, run_identity, set_up
-from .sharing import save_model
+from .sharing import Origin, check_apart, save_again, save_model
 from ..reporting.provenance import provenance
 from ..stats.metrics import positive_class
 from ..training.budgets import resumable
 
-# %% ../../notebooks/library/own/estimator.ipynb #27f5398c
+# %% ../../notebooks/library/own/estimator.ipynb #a6c4fea6
 class NoModelError(InputError, NotFittedError):
     "A classifier was used before it had a model."
 
@@ -110,10 +110,13 @@ class Predictor:
 
     def export(self, file: str | Path, overwrite: bool = False) -> None:
         "Write the whole model as an ONNX file."
-        if Path(file).exists() and not overwrite:
+        path = Path(file)
+        if path.is_dir() or (is_output_folder(path.parent) and path.name in read_contents(path.parent).files):
+            raise InputError(f"{file} is a folder, or part of another result. Choose another name.")
+        if path.exists() and not overwrite:
             raise InputError(f"{file} exists already. Choose another name, or ask to overwrite it.")
-        check_writable(Path(file).parent)
-        export_onnx(self.model_.classifier, Path(file))
+        check_writable(path.parent)
+        export_onnx(self.model_.classifier, path)
 
 # %% ../../notebooks/library/own/estimator.ipynb #e31d132e
 # The settings that repeat a fit.
@@ -146,7 +149,7 @@ def _settings_used(options: Options, fitted: Fitted, fold: int | None) -> dict[s
     }
     return asdict(options) | chosen | {"steps": fitted.steps, "fold": fold}
 
-# %% ../../notebooks/library/own/estimator.ipynb #706275c9
+# %% ../../notebooks/library/own/estimator.ipynb #dc792570
 class ImageClassifier(Predictor, BaseEstimator):
     """Learns to classify images from a folder or manifest. The settings are those of `medcls fit`.
 
@@ -155,6 +158,8 @@ class ImageClassifier(Predictor, BaseEstimator):
         preprocessing_: How images are prepared, as chosen from the training data.
         metrics_, predictions_, report_: The results on the test images, or else on the validation images.
     """
+
+    _origin: Origin | None = None  # of a model that was loaded
 
     def __init__(
         self,
@@ -201,12 +206,13 @@ class ImageClassifier(Predictor, BaseEstimator):
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         "Write the model to `folder`, and what names patients or shows images to `folder-details`."
-        details = {}
-        if data := getattr(self, "data_", None):
-            check_outside(Path(folder), [data.source], data.manifest.path)
-            details = audit_files(data.problems, partial(stored_picture, self.preprocessing_))
-            details["predictions.csv"] = to_csv(self.predictions_)
-        save_model(self.model_, getattr(self, "report_", None), details, Path(folder), overwrite)
+        model = self.model_
+        if self._origin:
+            return save_again(model, self._origin, Path(folder), overwrite)
+        check_apart(Path(folder), self.data_.layout)
+        details = audit_files(self.data_.problems, partial(stored_picture, self.preprocessing_))
+        details["predictions.csv"] = to_csv(self.predictions_)
+        return save_model(model, self.report_, details, Path(folder), overwrite)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -215,9 +221,10 @@ class ImageClassifier(Predictor, BaseEstimator):
         settings = saved.provenance.get("settings", {})
         loaded = cls(**{name: settings[name] for name in REPLAYED if name in settings})
         loaded._model = replace(saved, seen=with_private_record(saved.seen, Path(folder)))
+        loaded._origin = Origin.of(Path(folder))
         return loaded
 
-# %% ../../notebooks/library/own/estimator.ipynb #eb7ca53d
+# %% ../../notebooks/library/own/estimator.ipynb #825e7299
 def _fit(estimator: Any, options: Options, data: Data, fold: int | None) -> None:
     started = time.perf_counter()
     prepared = prepare_data(data, [options], fold)
@@ -231,6 +238,7 @@ def _fit(estimator: Any, options: Options, data: Data, fold: int | None) -> None
     positive = positive_class(fitted.config.classes, options.positive)
     estimator._model = SavedModel(fitted.classifier(), seen, record, positive)
     estimator._runtime = None
+    estimator._origin = None
     estimator.data_ = prepared
     estimator.report_ = assessment.report
     estimator.metrics_ = assessment.metrics

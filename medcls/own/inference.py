@@ -82,7 +82,7 @@ def predict_files(
     numbers = np.concatenate([np.empty((0, classes + width)), *each_batch(predict, runtime, files, failed)])
     return FileOutputs(numbers[:, :classes], numbers[:, classes:])
 
-# %% ../../notebooks/library/own/inference.ipynb #89c69874
+# %% ../../notebooks/library/own/inference.ipynb #09fc7587
 WRITTEN_DECIMALS = 6
 
 
@@ -106,6 +106,8 @@ def images_to_predict(
 
 
 def _check_replaceable(file: Path, columns: list[str]) -> None:
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give the name of a CSV file.")
     if file.exists():
         with file.open(encoding="utf-8", errors="replace", newline="") as lines:
             if next(csv.reader(lines), columns) != columns:

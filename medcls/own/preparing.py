@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VAL_SHARE', 'TEST_SHARE', 'UserData', 'prepare_data', 'Setup', 'set_up', 'run_identity', 'pretraining_notes']
 
-# %% ../../notebooks/library/own/preparing.ipynb #66f30a62
+# %% ../../notebooks/library/own/preparing.ipynb #7eeb4b82
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from ..compute.scanning import scan_files
 from ..data.audit import find_problems, require_readable, summarise_problems
 from ..data.files import InputError
 from ..data.groups import assign_groups
-from ..data.layout import NO_HINTS, Hints
+from ..data.layout import NO_HINTS, Hints, Layout
 from ..data.listing import image_files
 from ..data.manifests import Data, class_names, read_layout, read_manifest
 from ..data.masks import pair_masks
@@ -33,7 +33,7 @@ from .understanding import describe_data, small_class_notes
 from ..stats.metrics import positive_class
 from ..training.budgets import Budget
 
-# %% ../../notebooks/library/own/preparing.ipynb #d332cd5c
+# %% ../../notebooks/library/own/preparing.ipynb #ceea4ea8
 VAL_SHARE = 0.15
 TEST_SHARE = 0.2  # where a test is needed and the data has none
 
@@ -42,7 +42,7 @@ TEST_SHARE = 0.2  # where a test is needed and the data has none
 class UserData:
     "A user's images, scanned, grouped, audited and split."
 
-    source: Path
+    layout: Layout
     manifest: pd.DataFrame
     split: Split
     problems: pd.DataFrame
@@ -66,7 +66,7 @@ def _notes_on(split: Split) -> list[str]:
         notes.append(f"The results say nothing of {some_of(untested)}, which no held-out image shows.")
     return notes
 
-# %% ../../notebooks/library/own/preparing.ipynb #5f8f0dd5
+# %% ../../notebooks/library/own/preparing.ipynb #53db6597
 def _forecast(
     plans: Sequence[Options], test_index: pd.Index, train_share: float, rows: pd.DataFrame
 ) -> list[Preprocessing]:
@@ -110,7 +110,7 @@ def prepare_data(
         raise InputError(f"Too few patients in {layout.source}: fewer than two classes are left to train on.")
     problems = find_problems(scanned)
     print(*_notes_on(split), summarise_problems(problems), sep="\n")
-    return UserData(layout.source, scanned, split, problems, [*small_class_notes(scanned), *_notes_on(split)])
+    return UserData(layout, scanned, split, problems, [*small_class_notes(scanned), *_notes_on(split)])
 
 # %% ../../notebooks/library/own/preparing.ipynb #d3c29d31
 def _read_extra(options: Options) -> pd.DataFrame | None:

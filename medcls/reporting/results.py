@@ -21,7 +21,7 @@ from ..stats.metric_intervals import class_metric_intervals, metric_intervals
 from ..stats.metrics import positive_class
 from ..stats.predictions import Tables
 
-# %% ../../notebooks/library/reporting/results.ipynb #1c46b559
+# %% ../../notebooks/library/reporting/results.ipynb #c1ee191c
 def _for_each_method(tables: Tables, summarise: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
     "The summaries one after another, with a column for the method if there are several."
     summaries = {name: summarise(table) for name, table in tables.items()}
@@ -64,7 +64,8 @@ def report_metrics(
     overall = _for_each_method(
         tables, partial(metric_intervals, positive=positive_class(class_names(first), positive))
     )
-    section.table("metrics", overall, f"Metrics{about}, {units}. {describe_test(first)}")
+    brier = "The Brier score is summed over the classes, and runs from 0 to 200."
+    section.table("metrics", overall, f"Metrics{about}, {units}. {brier} {describe_test(first)}")
     by_class = _for_each_method(tables, class_metric_intervals)
     section.table("class_metrics", by_class, f"Each class against the rest{about}, {units}.")
     return overall

@@ -88,7 +88,7 @@ def corrected_gains(rows: pd.DataFrame) -> list[Gain]:
     "The rows of `compare_pairs`, each with its corrected p-value."
     return [Gain(row.gain, row.low, row.high, row.p_holm) for row in rows.itertuples()]
 
-# %% ../../notebooks/32_comparisons.ipynb #1636ccfa
+# %% ../../notebooks/32_comparisons.ipynb #cf8cd86a
 def describe_comparisons(rows: pd.DataFrame) -> str:
     "What the rows of `compare_pairs` show."
     sentences = []
@@ -96,7 +96,12 @@ def describe_comparisons(rows: pd.DataFrame) -> str:
         size = Interval(abs(row.gain), *sorted([abs(row.low), abs(row.high)]))
         sentences.append(f"{row.first} is {row.finding} than {row.second} by {size} points.")
     unclear = rows.gain[rows.finding == UNCLEAR]
-    if len(unclear):
+    if len(rows) == len(unclear) == 1:
+        [row] = rows.itertuples()
+        sentences.append(
+            f"{row.first} minus {row.second} is {Interval(row.gain, row.low, row.high)} points: {UNCLEAR}."
+        )
+    elif len(unclear):
         ends = dict.fromkeys([f"{unclear.min():+z.1f}", f"{unclear.max():+z.1f}"])
         span = " to ".join(ends)
         sentences.append(f"{len(unclear)} of {len(rows)} corrected tests show {UNCLEAR} ({span} points).")

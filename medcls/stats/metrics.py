@@ -88,10 +88,12 @@ def model_metrics(truth: Array, probabilities: Array, weights: Array) -> dict[st
         "Brier score": weights @ squared_errors(truth, probabilities) / total,
     }
 
-# %% ../../notebooks/library/stats/metrics.ipynb #421af4b2
-HEALTHY = re.compile(r"^(0|no|false)$|^(non|not|no[\W_])|normal|healthy|neg|control|absent|background|other")
+# %% ../../notebooks/library/stats/metrics.ipynb #9b448a3d
+HEALTHY = re.compile(
+    r"^(0|no|false)$|^(non|not|no[\W_])|normal|healthy|neg|control|absent|background|other|free|wild"
+)
 DISEASED = re.compile(
-    r"abnormal|malign|tumou?r|cancer|carcinoma|melanoma|invasive|disease|pos|^(1|yes|true)$"
+    r"abnormal|malign|tumou?r|cancer|carcinoma|melanoma|invasive|metasta|muta|disease|pos|^(1|yes|true)$"
 )
 
 
