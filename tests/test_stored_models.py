@@ -49,6 +49,8 @@ def test_every_kind_of_model_of_format_2_opens(kind, tmp_path):
     [
         ({"format": 99}, "newer medcls"),
         ({"size": 0}, "size is 1 to"),
+        ({"size": 2000}, "edited"),
+        ({"architecture": "vit_giant_patch14_224"}, "Cannot build"),
         ({"architecture": "resnet18"}, "Cannot build"),
     ],
 )

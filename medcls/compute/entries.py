@@ -65,7 +65,7 @@ def begin_entry(entry: Path) -> None:
     entry.mkdir(mode=0o700, exist_ok=True)
     (entry / SEAL).write_text("")
 
-# %% ../../notebooks/library/compute/entries.ipynb #ff9c307d
+# %% ../../notebooks/library/compute/entries.ipynb #3bc7fcb7
 VALUE = "value.pickle"
 SECONDS_BY_ENTRY: dict[Path, float] = {}  # of the entries that this process has used
 _filling: ContextVar[Path | None] = ContextVar("the entry being filled", default=None)
@@ -79,7 +79,7 @@ def is_sealed(entry: Path) -> bool:
     except (FileNotFoundError, json.JSONDecodeError):
         return False
 
-
+# %% ../../notebooks/library/compute/entries.ipynb #3ad81dc5
 NEARLY_FULL_BYTES = 2**20
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -104,7 +104,7 @@ def _removed_if_full(entry: Path) -> Iterator[None]:
             "`medcls cache --prune 0`, or set MEDCLS_CACHE to a folder on a larger disk."
         ) from error
 
-
+# %% ../../notebooks/library/compute/entries.ipynb #80e9307d
 @bookkeeping
 def fill_entry(entry: Path, work: Callable[[], object]) -> int:
     "Keep the result of `work` in `entry`, and seal it. Returns the bytes that it holds."

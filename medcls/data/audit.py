@@ -23,7 +23,7 @@ from .intensity import Scale
 from .layout import Fault
 from .registration import thumbnail
 
-# %% ../../notebooks/library/data/audit.ipynb #81471cca
+# %% ../../notebooks/library/data/audit.ipynb #3fcd2691
 COLOUR_SIDE = 64  # colour is judged on this many rows and columns
 BLANK_RANGE = 2  # of 255, in every channel
 
@@ -52,6 +52,7 @@ def image_facts(decoded: Decoded) -> Facts:
     image = decoded.picture()
     sparse = image.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.NEAREST).convert("RGB")
     grey = image.convert("L")
+    is_grey = image.mode == "L" or (not np.ptp(sparse, axis=2).any() and not np.ptp(image, axis=2).any())
     return Facts(
         image.height,
         image.width,
@@ -59,7 +60,7 @@ def image_facts(decoded: Decoded) -> Facts:
         grain=measure_grain(np.asarray(sparse)),
         scale=decoded.scale,
         blank=all(_is_flat(each) for each in (sparse, image)),
-        digest=digest_of(image.convert("RGB").tobytes()).hex(),
+        digest=digest_of((grey if is_grey else image).tobytes()).hex(),
         signatures=signatures_of(grey),
         thumbnail=thumbnail(grey),
         embedded_patient=decoded.patient,

@@ -82,7 +82,7 @@ def _check_strays(root: Path, levels: pd.DataFrame, level: int, in_split: pd.Ser
             f"--pattern '(?:^|/)(?P<split>{splits})/{LABEL}/'."
         )
 
-# %% ../../notebooks/library/data/folders.ipynb #526a2fcd
+# %% ../../notebooks/library/data/folders.ipynb #30dbf982
 MANY = 5
 NUMBERED_CLASS = re.compile(
     r"(class|grade|stage|type|label|score|gleason|bi-?rads|[gt])?[\W_]*(\d\d?|\d\+\d)", re.I
@@ -110,7 +110,7 @@ def _recurs(level: pd.Series, above: pd.Series) -> bool:
     named = level != ""
     return bool((above[named].groupby(level[named]).transform("nunique") > 1).mean() > 0.5)
 
-
+# %% ../../notebooks/library/data/folders.ipynb #68e6c02c
 def _label_level(root: Path, levels: pd.DataFrame, classes: Sequence[str]) -> int:
     for level in levels:
         if set(map(name_key, levels[level].unique())) <= set(map(name_key, classes)):
@@ -137,7 +137,7 @@ def _label_level(root: Path, levels: pd.DataFrame, classes: Sequence[str]) -> in
             )
     return top
 
-
+# %% ../../notebooks/library/data/folders.ipynb #fbc75811
 def _patient_level(root: Path, levels: pd.DataFrame, label: int) -> int | None:
     others = [level for level in levels if level != label and len(_names(levels[level])) > 1]
     for level in others:

@@ -71,7 +71,7 @@ class PixelAllowance:
 
 DECODING = PixelAllowance(2 * MAX_PIXELS)
 
-# %% ../../notebooks/library/data/images.ipynb #b21757ab
+# %% ../../notebooks/library/data/images.ipynb #fd63de65
 JUDGED_SIDE = 64  # a picture's colours are judged at this size
 
 
@@ -102,7 +102,7 @@ def _render_as_released(measured: Measured) -> Image.Image:
     pixels = by_bit_depth(measured.values)
     return Image.fromarray(255 - pixels if measured.inverted else pixels)
 
-
+# %% ../../notebooks/library/data/images.ipynb #b3bb72b1
 @dataclass(frozen=True)
 class Decoded:
     "What a file holds, and the patient and study that it names."

@@ -109,7 +109,7 @@ class Measured:
             return stretch(self.values, *self.levels)
         return stretch(self.values, *depth_range(self.levels, self.values.dtype.kind != "f"))
 
-# %% ../../notebooks/library/data/intensity.ipynb #b64aafc8
+# %% ../../notebooks/library/data/intensity.ipynb #3883df26
 CEILING = 2  # a picture's brightest value may lie this many times up the shared range
 
 
@@ -118,8 +118,8 @@ class Intensity:
     "How values become bytes. The other fields belong to the rule `shared`."
 
     rule: Literal["saved", "shared", "each", "bit depth"] = "saved"
-    low: float = 0
-    high: float = 1
+    low: float = 0.0
+    high: float = 1.0
     units: str = ""
     floor: float = 0.01  # the share of the range that a picture's brightest value must reach
 

@@ -39,7 +39,7 @@ def _look_like_masks(paths: Sequence[Path]) -> bool:
     opened = [paths[position] for position in sample_positions(len(paths), OPENED, seed=0)]
     return sum(map(_is_flat, opened)) > len(opened) / 2
 
-# %% ../../notebooks/library/data/masks.ipynb #1c42a75d
+# %% ../../notebooks/library/data/masks.ipynb #d309c0fd
 MASK_WORDS = r"masks?|seg|segs|segmentations?|gt|ground[ _-]?truths?|labels?|annotations?|outlines?"
 MASK_FOLDER = re.compile(rf"(?:.*[ _-])?(?:{MASK_WORDS})(?:[ _-].*)?", re.IGNORECASE)
 NAMES = (
@@ -73,7 +73,7 @@ def _candidates(root: Path, files: Sequence[Path]) -> dict[str, dict[Path, str]]
             kinds[path.suffix][path] = _key(path.stem)
     return kinds
 
-
+# %% ../../notebooks/library/data/masks.ipynb #c4383802
 def _closest(mask: Path, images: Sequence[Path]) -> Path | None:
     "Of images with the right name, the one that shares most folders with `mask`, unless several do."
     shared = [len(set(mask.parent.parts) & set(image.parent.parts)) for image in images]

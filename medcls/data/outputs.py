@@ -43,7 +43,7 @@ def _move_into_place(folder: Path) -> None:
         file.replace(target)
     shutil.rmtree(incoming, ignore_errors=True)
 
-# %% ../../notebooks/library/data/outputs.ipynb #d2910db8
+# %% ../../notebooks/library/data/outputs.ipynb #65f4d5ce
 EDITABLE = ("manifest.csv",)
 
 
@@ -82,7 +82,7 @@ def is_output_folder(folder: Path) -> bool:
         return bool(read_contents(folder).kind)
     return False
 
-
+# %% ../../notebooks/library/data/outputs.ipynb #144b05a5
 def check_writable(folder: Path) -> None:
     "Refuse a folder that could not be made or written to. Nothing is left behind."
     try:

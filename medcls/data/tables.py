@@ -108,7 +108,7 @@ def _fill_rows(layout: Layout, table: pd.DataFrame, roles: Roles, locator: Locat
             layout.faults.append(Fault(rows.path[line], problem, f"line {line}: {cells[line]}"))
     layout.rows = rows[~repeats & ~pd.DataFrame(broken).any(axis=1)]
 
-# %% ../../notebooks/library/data/tables.ipynb #c7fd2568
+# %% ../../notebooks/library/data/tables.ipynb #05dc76fd
 def _with_folders_opened(table: pd.DataFrame, hints: Hints, locator: Locator) -> pd.DataFrame:
     given = [name for name in table if name.casefold() == hints.columns.get("patient", "").casefold()]
     for name in chain(given, *named_like(table, (*NAMES["patient"], ".*id"))):
@@ -122,7 +122,7 @@ def _with_folders_opened(table: pd.DataFrame, hints: Hints, locator: Locator) ->
             return opened.drop(columns={name} - {"patient"}).reset_index(drop=True).astype(str)
     return table
 
-
+# %% ../../notebooks/library/data/tables.ipynb #65eb0b5d
 def read_table(file: Path, hints: Hints, root: Path | None = None) -> Layout:
     "The rows of a CSV or .xlsx file that lies in `root`. They have no `label` if it has no such column."
     layout = Layout(file)

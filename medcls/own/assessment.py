@@ -82,7 +82,7 @@ def _report_mistakes(section: Section, table: pd.DataFrame, preprocessing: Prepr
     files = wrong[["path", "label", "predicted", "confidence"]]
     section.table("mistakes", files, "The files of the most confident mistakes.", public=False)
 
-# %% ../../notebooks/library/own/assessment.ipynb #de8a9cc6
+# %% ../../notebooks/library/own/assessment.ipynb #5e27a94c
 class Assessment(NamedTuple):
     report: Report
     metrics: dict[str, Any]  # in per cent
@@ -110,9 +110,7 @@ def assess(
             for name in ("sensitivity", "specificity")
             if pd.notna(overall.value[name])
         ]
-        report.finding(
-            f"With {positive} as the positive class (%): {', '.join(rates)}. --positive names another."
-        )
+        report.finding(f"With {positive} as the `positive` class (%): {', '.join(rates)}.")
     report.findings += notes
     section.table(
         "patients", patient_results(table), "Each patient's accuracy (%) and pooled call.", public=False

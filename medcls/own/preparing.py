@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['VAL_SHARE', 'TEST_SHARE', 'UserData', 'prepare_data', 'Setup', 'set_up', 'run_identity', 'pretraining_notes']
 
-# %% ../../notebooks/library/own/preparing.ipynb #7eeb4b82
+# %% ../../notebooks/library/own/preparing.ipynb #efff0189
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd

@@ -21,14 +21,14 @@ from ..stats.metric_intervals import class_metric_intervals, metric_intervals
 from ..stats.metrics import positive_class
 from ..stats.predictions import Tables
 
-# %% ../../notebooks/library/reporting/results.ipynb #c1ee191c
+# %% ../../notebooks/library/reporting/results.ipynb #c58dedaf
 def _for_each_method(tables: Tables, summarise: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
     "The summaries one after another, with a column for the method if there are several."
     summaries = {name: summarise(table) for name, table in tables.items()}
     stacked = pd.concat(summaries, names=["method"])
     return (stacked.reset_index(level="method") if len(tables) > 1 else stacked).reset_index(drop=True)
 
-
+# %% ../../notebooks/library/reporting/results.ipynb #53a11b15
 def count_patients(table: pd.DataFrame) -> int:
     "How many patients a table of predictions names."
     return len(set(table.patient) - {""})
@@ -54,7 +54,7 @@ def describe_test(table: pd.DataFrame) -> str:
         text += f" There is no image of {some_of(absent)}, so no balanced accuracy or other macro average."
     return text
 
-
+# %% ../../notebooks/library/reporting/results.ipynb #bd7e9a36
 def report_metrics(
     section: Section, tables: Tables, about: str = "", positive: str | None = None
 ) -> pd.DataFrame:
@@ -78,11 +78,13 @@ def report_confusion(
 
 
 def report_roc(section: Section, tables: Tables, about: str = "") -> None:
-    if all(table.label.nunique() > 1 for table in tables.values()):
+    classes = min(table.label.nunique() for table in tables.values())
+    which = "class" if classes <= MOST_CURVES else f"of the {MOST_CURVES} commonest classes"
+    if classes > 1:
         section.figure(
             "roc",
             plot_roc(tables),
-            f"Each class against the rest{about}, for the {MOST_CURVES} commonest at most.",
+            f"Each {which} against the rest{about}.",
         )
 
 

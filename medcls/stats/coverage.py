@@ -19,7 +19,7 @@ from .intervals import Interval, mean_interval
 from .metric_intervals import Sample, all_intervals, bootstrap
 from .metrics import class_metrics, model_metrics
 
-# %% ../../notebooks/library/stats/coverage.ipynb #1539c930
+# %% ../../notebooks/library/stats/coverage.ipynb #60cecc69
 GROUP_SIZES = (3, 20)
 GROUP_SPREAD = 0.8  # of a group's logits, where an image's have 1
 RIVAL_NOISE = 0.5  # a second model has this much more of both
@@ -57,7 +57,7 @@ def draw_study(population: Population, n_groups: int, rng: Generator) -> tuple[S
     rival = logits + RIVAL_NOISE * noise()
     return Sample(truth, softmax(logits, 1), groups), Sample(truth, softmax(rival, 1), groups)
 
-
+# %% ../../notebooks/library/stats/coverage.ipynb #25322b35
 def _true_values(model: Sample, rival: Sample) -> dict[str, float]:
     once = np.ones((1, len(model.truth)))
     ours, theirs = (model_metrics(each.truth, each.probabilities, once) for each in (model, rival))
