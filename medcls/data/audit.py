@@ -23,7 +23,7 @@ from .intensity import Scale
 from .layout import Fault
 from .registration import thumbnail
 
-# %% ../../notebooks/library/data/audit.ipynb #3fcd2691
+# %% ../../notebooks/library/data/audit.ipynb #33c1b3e0
 COLOUR_SIDE = 64  # colour is judged on this many rows and columns
 BLANK_RANGE = 2  # of 255, in every channel
 
@@ -43,6 +43,11 @@ class Facts(NamedTuple):
     study: str
 
 
+def _is_grey(image: Image.Image) -> bool:
+    red, green, blue = (band.tobytes() for band in image.split())
+    return red == green == blue
+
+
 def _is_flat(image: Image.Image) -> bool:
     return bool(np.ptp(np.reshape(image.getextrema(), (-1, 2)), axis=1).max() <= BLANK_RANGE)
 
@@ -52,7 +57,7 @@ def image_facts(decoded: Decoded) -> Facts:
     image = decoded.picture()
     sparse = image.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.NEAREST).convert("RGB")
     grey = image.convert("L")
-    is_grey = image.mode == "L" or (not np.ptp(sparse, axis=2).any() and not np.ptp(image, axis=2).any())
+    is_grey = image.mode == "L" or (_is_grey(sparse) and _is_grey(image))
     return Facts(
         image.height,
         image.width,

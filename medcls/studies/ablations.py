@@ -7,7 +7,7 @@ __all__ = ['STARTS', 'ABLATIONS', 'TABLE_9_CONTRAST', 'CONTRASTS', 'SWEPT_PENALT
            'SMOKE_PERCENTS_LABELLED', 'Contrast', 'ingredients', 'table_9', 'preference_sweep', 'with_fewer_labels',
            'label_efficiency']
 
-# %% ../../notebooks/library/studies/ablations.ipynb #fa8f6546
+# %% ../../notebooks/library/studies/ablations.ipynb #b61379e0
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -24,7 +24,7 @@ from ..stats.claims import gain_claim
 from ..stats.comparisons import compare_pairs, corrected_gains, describe_comparisons
 from ..stats.intervals import accuracies, accuracy
 from ..stats.predictions import all_learned
-from .method_results import scores_beside_published
+from .method_results import MACRO_AVERAGES, scores_beside_published
 from .subclass_results import DIVIDERS
 from .tasks import Experiment, Task
 from ..xdecompo.affinity import PENALTIES
@@ -92,7 +92,7 @@ def ingredients(task: Task) -> pd.DataFrame:
             )
     return rows
 
-# %% ../../notebooks/library/studies/ablations.ipynb #b1dc1e4e
+# %% ../../notebooks/library/studies/ablations.ipynb #40d33bfa
 def table_9(task: Task) -> None:
     section = task.section("image")
     variants = {name: ABLATIONS[name] for name in ("SAE + AP", "SAE + k-means, AP's counts")}
@@ -103,7 +103,9 @@ def table_9(task: Task) -> None:
             rows.append(
                 {"depth": depth, "method": name, **scores_beside_published(task, table, "Table 9", depth)}
             )
-    section.table("table_9", pd.DataFrame(rows), "Both readings of 4S-DT with AP's decomposition (%).")
+    section.table(
+        "table_9", pd.DataFrame(rows), f"Both readings of 4S-DT with AP's decomposition (%). {MACRO_AVERAGES}"
+    )
     report_confusion(section, tables, f" at depth {depth}", name="table_9_confusion")
 
 # %% ../../notebooks/library/studies/ablations.ipynb #557e9489
