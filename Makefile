@@ -7,6 +7,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 demo: .venv/installed
 	medcls reproduce brain
 
+# The test processes keep freed memory for reuse, as the commands do.
+test: export MALLOC_MMAP_MAX_ = 0
+test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 test: .venv/installed
 	MEDCLS_CACHE=$$(mktemp -d) && export MEDCLS_CACHE && trap 'rm -rf "$$MEDCLS_CACHE"' EXIT && \
 		OMP_NUM_THREADS=1 nbdev_test --n_workers 2

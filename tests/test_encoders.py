@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from medcls import ImageClassifier
 from medcls.data.files import InputError
+from medcls.data.phantoms import write_phantoms
 from medcls.models.backbones import load_backbone
 from medcls.xdecompo import cutting
 
@@ -84,9 +85,10 @@ def test_a_file_in_its_publishers_own_form_is_converted(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["finetune", "probe", "detrac"])
-def test_swin_fits_saves_and_explains(method, scans, tmp_path):
+def test_swin_fits_saves_and_explains(method, tmp_path):
+    data = write_phantoms(tmp_path / "data", patients=6, images=1)
     save_file(random_tensors(SWIN, num_classes=0), tmp_path / "swin.safetensors")
-    fitted = ImageClassifier(method, SWIN, tmp_path / "swin.safetensors", size=64, steps=1).fit(scans)
+    fitted = ImageClassifier(method, SWIN, tmp_path / "swin.safetensors", size=64, steps=1).fit(data)
     fitted.save(tmp_path / "model")
     loaded = ImageClassifier.load(tmp_path / "model")
     files = list(fitted.predictions_.path[:2])

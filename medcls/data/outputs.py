@@ -82,7 +82,7 @@ def is_output_folder(folder: Path) -> bool:
         return bool(read_contents(folder).kind)
     return False
 
-# %% ../../notebooks/library/data/outputs.ipynb #144b05a5
+# %% ../../notebooks/library/data/outputs.ipynb #b997ad3e
 def check_writable(folder: Path) -> None:
     "Refuse a folder that could not be made or written to. Nothing is left behind."
     try:
@@ -129,7 +129,7 @@ def write_folder(folder: Path, kind: str, files: Mapping[str, bytes], public: Co
             (draft / name).write_bytes(data)
         draft.rename(folder / INCOMING)
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. What it held is unchanged.") from error
+        raise OSError(error.errno, error.strerror, str(folder)) from error  # a failed write names no file
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     for name in outdated:
