@@ -20,7 +20,7 @@ from ..models.hybrid import HYBRID_FROM_SCRATCH
 from ..training.fitting import Blueprint, Trained, fit_classifier, labelled_pixels
 from ..training.schedules import Schedule
 
-# %% ../../notebooks/library/breast/training.ipynb #9678d20a
+# %% ../../notebooks/library/breast/training.ipynb #20d8b72f
 PAPER_SCHEDULE = Schedule(epochs=100, batch=64, lr=1e-3)  # it plans 120 epochs and stops at 100
 
 
@@ -48,7 +48,7 @@ class PatchTraining:
     ) -> Trained:
         "Train all of `start` and a new head on the patches of the rows `train`."
         patches = labelled_pixels(train, preprocessing)
-        schedule = replace(self.schedule, epoch_size=self.passes * len(patches))
+        schedule = replace(self.schedule, epoch_size=self.schedule.epoch_size or self.passes * len(patches))
         blueprint = Blueprint.on(start, class_names(train), preprocessing)
         augment = random_view if self.augmented and preprocessing.flips else None
         return fit_classifier(

@@ -50,7 +50,7 @@ CONTROLS = {
     "ImageNet": TransferPlan(augmented=True, imagenet=True),
 }
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #b65349e3
+# %% ../../notebooks/22_transfer_experiments.ipynb #be7ce934
 @dataclass(frozen=True, eq=False)
 class Transfer(Method):
     "One `plan` of the breast paper, with the manifests of all `sources` by name."
@@ -97,7 +97,7 @@ class Transfer(Method):
         size = self.preprocessing.size
         examples = len(train) * self.preprocessing.grid.patches + sum(map(len, self.sources.values()))
         steps = budget.steps_for(HYBRID_FROM_SCRATCH, size, useful_steps(examples))
-        schedule = replace(one_cycle(steps), epochs=max(1, round(steps * BATCH / examples)))
+        schedule = replace(one_cycle(steps), epochs=max(1, round(steps * BATCH / examples)), epoch_size=None)
         fitted = replace(self, settings=replace(self.settings, schedule=schedule)).fit(
             train, val, Budget(), seed
         )

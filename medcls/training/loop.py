@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'Loss', 'CHECKPOINT_SECONDS', 'train_network']
 
-# %% ../../notebooks/library/training/loop.ipynb #7e61f08e
+# %% ../../notebooks/library/training/loop.ipynb #faea3001
 import copy
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,11 +21,12 @@ from torch import Tensor, nn
 from ..compute.devices import autocast, device, place, seeded
 from ..compute.entries import entry_file
 from ..compute.progress import progress
+from ..compute.replay import Step, replayed
 from ..compute.threads import allocated_cores, torch_threads
 from ..data.files import InputError, atomic
 from .schedules import Schedule
 
-# %% ../../notebooks/library/training/loop.ipynb #5646e611
+# %% ../../notebooks/library/training/loop.ipynb #d6c63ac4
 MOMENTUM = 0.9
 
 
@@ -34,10 +36,22 @@ def _make_optimiser(model: nn.Module, schedule: Schedule) -> torch.optim.Optimiz
         if parameter.requires_grad:
             own_rate = schedule.head_lr if name.startswith("head.") else None
             by_rate[own_rate or schedule.lr].append(parameter)
-    groups = [{"params": parameters, "lr": rate, "peak": rate} for rate, parameters in by_rate.items()]
+    on_cuda = device().type == "cuda"  # a replayed step reads its rate and its step count on the card
+    groups = [
+        {"params": parameters, "lr": torch.tensor(rate, device=device()) if on_cuda else rate, "peak": rate}
+        for rate, parameters in by_rate.items()
+    ]
     if schedule.optimiser == "sgd":
         return torch.optim.SGD(groups, momentum=MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
-    return torch.optim.AdamW(groups, weight_decay=schedule.weight_decay, fused=True)
+    return torch.optim.AdamW(groups, weight_decay=schedule.weight_decay, fused=True, capturable=on_cuda)
+
+
+def _set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimiser.param_groups:
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(group["peak"] * factor)
+        else:
+            group["lr"] = group["peak"] * factor
 
 
 def _set_training_mode(model: nn.Module) -> None:
@@ -45,12 +59,21 @@ def _set_training_mode(model: nn.Module) -> None:
         if isinstance(layer, nn.BatchNorm2d) and not any(p.requires_grad for p in layer.parameters()):
             layer.eval()
 
-# %% ../../notebooks/library/training/loop.ipynb #5e7b96c0
+# %% ../../notebooks/library/training/loop.ipynb #06e1d8f5
 Loss = Callable[[Tensor], Tensor]
 
 
+def _take_step(loss: Loss, optimiser: torch.optim.Optimizer, positions: Tensor) -> Tensor:
+    with autocast():
+        value = loss(positions)
+    value.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    return value.detach()
+
+
 def _run_epoch(
-    loss: Loss, n: int, optimiser: torch.optim.Optimizer, schedule: Schedule, epoch: int
+    take_step: Step, n: int, optimiser: torch.optim.Optimizer, schedule: Schedule, epoch: int
 ) -> dict[str, float]:
     "Train for one epoch. Returns the steps taken since the start of the run, and this epoch's mean loss."
     size = schedule.epoch_size or n
@@ -58,14 +81,8 @@ def _run_epoch(
     steps = torch.cat(passes)[:size].to(device()).tensor_split(math.ceil(size / schedule.batch))
     total = torch.zeros((), device=device())
     for step, positions in enumerate(progress(steps, f"epoch {epoch + 1}/{schedule.epochs}")):
-        for group in optimiser.param_groups:
-            group["lr"] = group["peak"] * schedule.rate_factor(epoch + step / len(steps))
-        with autocast():
-            value = loss(positions)
-        value.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        total += value.detach()
+        _set_rates(optimiser, schedule.rate_factor(epoch + step / len(steps)))
+        total += take_step(positions)
     return {"steps": len(steps) * (epoch + 1), "loss": total.item() / len(steps)}
 
 # %% ../../notebooks/library/training/loop.ipynb #2ee6be85
@@ -108,7 +125,7 @@ def _best_epoch(history: Sequence[Mapping[str, float]], keep: str = "best") -> i
     ranks = [(-record.get("val_accuracy", 0), record["val_loss"]) for record in history]
     return ranks.index(min(ranks))
 
-# %% ../../notebooks/library/training/loop.ipynb #139d6112
+# %% ../../notebooks/library/training/loop.ipynb #3f73a5a6
 def train_network(
     model: nn.Module,
     loss: Loss,
@@ -119,13 +136,14 @@ def train_network(
 ) -> pd.DataFrame:
     "Train `model` on `n` examples and leave it at its best epoch. Returns a row for each epoch."
     run = _Run(model, schedule)
+    take_step = replayed(partial(_take_step, loss, run.optimiser))
     for epoch in progress(range(len(run.history), schedule.epochs), "training"):
         if schedule.patience and epoch and epoch - _best_epoch(run.history) > schedule.patience:
             break
         [epoch_seed] = np.random.SeedSequence([seed, epoch]).generate_state(1)
         with seeded(int(epoch_seed)), torch_threads(allocated_cores()):
             _set_training_mode(model)
-            record = {"epoch": epoch + 1, **_run_epoch(loss, n, run.optimiser, schedule, epoch)}
+            record = {"epoch": epoch + 1, **_run_epoch(take_step, n, run.optimiser, schedule, epoch)}
             model.eval()
             record |= validate()
         if not math.isfinite(record["loss"] + record["val_loss"]):
