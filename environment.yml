@@ -11,7 +11,6 @@ dependencies:
   - scikit-learn>=1.8
   - pandas
   - matplotlib-base
-  - seaborn-base
   - h5py
   - jupyterlab
   - pip

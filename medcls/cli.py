@@ -37,13 +37,13 @@ def _computing() -> Iterator[None]:
     gc.collect()
     enforce_limit()
 
-# %% ../notebooks/library/cli/cli.ipynb #d7c5f63c
+# %% ../notebooks/library/cli/cli.ipynb #59f351b4
 @app.command(sort_key=0)
 def reproduce(
     study: Literal["brain", "crc", "breast", "all"],
     /,
     *,
-    profile: Literal["smoke", "cpu", "paper"] = "smoke",
+    profile: Literal["smoke", "cpu", "thorough", "paper"] = "smoke",
     data: Path | None = None,
     out: Path | None = None,
     parameter: Annotated[
@@ -56,11 +56,12 @@ def reproduce(
 
     Args:
         study: Which study.
-        profile: smoke is phantoms, cpu is real data scaled down, paper is the paper's settings.
+        profile: smoke is phantoms. On real data, cpu is quick, thorough gives the verdicts, and paper has the
+            paper's settings.
         data: The folder of the data sets (data/raw).
         out: Where the results go (reports/runs/STUDY/PROFILE).
         parameter: NAME VALUE, to replace one setting, as in -p epochs 5.
-        publish: Copy the aggregate tables and image-free plots to reports/.
+        publish: Copy the tables, the figures that may be shown and the executed notebook to reports/.
         slurm: Run the methods, folds and seeds as Slurm arrays.
     """
     from medcls.studies.runner import run_studies

@@ -20,6 +20,7 @@ from medcls.compute.decoding import decode
 from medcls.compute.disk_arrays import batch_reader, write_array
 from medcls.compute.entries import all_entries
 from medcls.compute.eviction import cache_sizes, prune_cache
+from medcls.data.augmentation import random_view
 from medcls.data.files import InputError
 from medcls.data.groups import assign_groups
 from medcls.data.manifests import class_names, read_manifest
@@ -62,7 +63,7 @@ def test_a_change_recomputes_exactly_what_depends_on_it(scans, tiny, tmp_path, f
 def trained(manifest, schedule=SCHEDULE, seed=0):
     few = labelled_pixels(manifest[::4], SMALL)
     blueprint = Blueprint.on(HYBRID_FROM_SCRATCH, class_names(manifest), SMALL)
-    return fit_classifier(blueprint, few, few, schedule, seed)
+    return fit_classifier(blueprint, few, few, schedule, seed, random_view)
 
 
 def test_an_interrupted_training_resumes_to_the_same_weights(manifest, tmp_path, monkeypatch):
@@ -83,7 +84,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(manifest, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         trained(manifest)
     resumed = trained(manifest)
-    assert len(steps) == 8 + 3
+    assert len(steps) == straight.history.steps.max() + 1  # only the interrupted step was repeated
     assert resumed.weights.digest == straight.weights.digest
     assert resumed.history.equals(straight.history)
 

@@ -16,7 +16,7 @@ from medcls.methods.transfer import EXPERIMENTS, Transfer
 from medcls.methods.xdecompo import PAPER_VARIANTS
 from medcls.studies.breast_task import BREAST_PROFILES
 from medcls.studies.parameters import check_parameters
-from medcls.studies.profiles import BRAIN_PROFILES, CRC_PROFILES, crc_tasks
+from medcls.studies.profiles import BRAIN_PROFILES, CRC_DATA, CRC_PROFILES, crc_tasks
 from medcls.training.budgets import Budget
 from medcls.training.fitting import fit_classifier
 
@@ -32,7 +32,7 @@ def write_tiffs(folder, classes, each, shape, scale=1):
             )
 
 
-def test_only_the_paper_profile_is_at_full_scale(tmp_path):
+def test_only_the_paper_profile_is_at_full_scale(tmp_path, monkeypatch):
     brain = BRAIN_PROFILES["paper"]
     assert (brain.backbone, brain.size, brain.pool_size, brain.features) == (
         "resnet50.tv_in1k",
@@ -43,8 +43,11 @@ def test_only_the_paper_profile_is_at_full_scale(tmp_path):
     write_tiffs(tmp_path / "CRC-VAL-HE-7K", ["ADI", "STR", "TUM"], 8, (32, 32))
     (tmp_path / "NCT-CRC-HE-100K").mkdir()
     given = {"profile": "paper", "data": tmp_path, "out": tmp_path / "out"}
-    assert crc_tasks(check_parameters("crc", given))[0].study.full_scale
-    assert not crc_tasks(check_parameters("crc", given | {"epochs": 3}))[0].study.full_scale
+    assert crc_tasks(check_parameters("crc", given))[0].study.scale() == "reduced"  # too few images
+    monkeypatch.setitem(CRC_DATA, "labelled images", 24)
+    monkeypatch.setitem(CRC_DATA, "unlabelled images", 0)
+    assert crc_tasks(check_parameters("crc", given))[0].study.scale() == "full"
+    assert crc_tasks(check_parameters("crc", given | {"epochs": 3}))[0].study.scale() == "reduced"
 
 
 def test_colorectal_in_the_official_layout(tiny, tmp_path, monkeypatch):
@@ -57,7 +60,7 @@ def test_colorectal_in_the_official_layout(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(CRC_PROFILES, "paper", brief)
     given = {"profile": "paper", "data": tmp_path, "out": tmp_path / "out", "epochs": 1, **tiny}
     [task] = crc_tasks(check_parameters("crc", given | {"alexnet_weights": tmp_path / "alexnet.pth"}))
-    [table] = task.predictions("", {"x": PAPER_VARIANTS["XDecompo"]}, task.headline, "Conv5-1").values()
+    [table] = task.predictions("", {"x": PAPER_VARIANTS["XDecompo"]}, task.strictest, "Conv5-1").values()
     split = task.by_image.split
     features = task.by_image.method(PAPER_VARIANTS["XDecompo"]).clustered_features(split.train, split.val)
     assert features.rows.shape == (1000,) and task.by_image.backbones.pool.rows.shape == (3, 224, 224)

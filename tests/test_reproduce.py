@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import time
+from collections import Counter
 
 import nbformat
 import pandas as pd
@@ -13,9 +14,10 @@ import pytest
 
 from medcls.data.files import InputError
 from medcls.data.outputs import read_contents
-from medcls.stats.claims import CLAIM_COLUMNS
+from medcls.studies.answers import CLAIM_COLUMNS
 from medcls.studies.parameters import STUDIES
-from medcls.studies.runner import execute_notebook, notebooks_folder, publish
+from medcls.studies.publishing import publish
+from medcls.studies.runner import execute_notebook, notebooks_folder
 
 
 @pytest.mark.parametrize(
@@ -99,16 +101,32 @@ def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fres
     assert all(path.stat().st_mtime_ns == when for path, when in sealed.items())
 
     page = (out / "report.html").read_text()
-    assert "Synthetic phantoms" in page and "Did same-domain transfer help" in page
+    assert "Synthetic phantoms" in page and "Synthetic phantoms cannot tell" in page
     assert 'src="http' not in page and "<script" not in page
     assert json.loads((out / "provenance.json").read_text())["settings"]["schedule.epochs"] == 1
 
     publish(out, "breast", reports := tmp_path / "reports")
     public = set(read_contents(reports / "breast").files)
-    assert {"tables/table_4.csv", "tables/table_4.tex", "figures/accuracy.pdf"} <= public
-    assert not {"predictions.csv", "report.html", "figures/votes.png", "figures/patches.png"} & public
+    assert {"tables/table_4.csv", "tables/table_4.tex", "figures/forest.pdf", "executed.ipynb"} <= public
+    assert (
+        not {"predictions.csv", "report.html", "figures/BACH_votes.png", "figures/BACH_patches.png"} & public
+    )
     assert not any(str(tmp_path).encode() in (reports / "breast" / name).read_bytes() for name in public)
-    assert list(pd.read_csv(reports / "claims.csv")) == CLAIM_COLUMNS
+    claims = pd.read_csv(reports / "claims.csv")
+    assert list(claims) == CLAIM_COLUMNS and claims.verdict.isna().all() and not claims.primary.any()
+
+    def pictures(folder):
+        outputs = [
+            each
+            for cell in nbformat.read(folder / "executed.ipynb", 4).cells
+            for each in cell.get("outputs", [])
+        ]
+        return Counter(
+            kind for output in outputs for kind in output.get("data", {}) if kind.startswith("image")
+        )
+
+    tissue = pictures(out) - pictures(reports / "breast")
+    assert tissue == {"image/jpeg": 4} and "image/jpeg" not in pictures(reports / "breast")
 
 
 def test_notebooks_are_copied_out_once(medcls, tmp_path):

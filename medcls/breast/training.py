@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_SCHEDULE', 'SOURCE_VAL_SHARE', 'TransferSettings', 'PatchTraining', 'pretrain_on_source']
 
-# %% ../../notebooks/library/breast/training.ipynb #ce19288d
+# %% ../../notebooks/library/breast/training.ipynb #af258827
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..data.augmentation import random_view
 from ..data.manifests import class_names
+from ..data.patches import TWELVE, Grid
 from ..data.preprocessing import Preprocessing
 from ..data.splits import hold_out
 from ..models.backbones import Backbone
@@ -20,7 +21,7 @@ from ..models.hybrid import HYBRID_FROM_SCRATCH
 from ..training.fitting import Blueprint, Trained, fit_classifier, labelled_pixels
 from ..training.schedules import Schedule
 
-# %% ../../notebooks/library/breast/training.ipynb #20d8b72f
+# %% ../../notebooks/library/breast/training.ipynb #8fe87abb
 PAPER_SCHEDULE = Schedule(epochs=100, batch=64, lr=1e-3)  # it plans 120 epochs and stops at 100
 
 
@@ -33,11 +34,14 @@ class TransferSettings:
     passes: int = 10
     backbone: str = "resnet50.tv_in1k"
     weights: Path | None = None
+    imagenet_lr: float | None = None  # where the schedule's own would undo the pretraining
+    grid: Grid = TWELVE
+    source_schedule: Schedule | None = None  # where it is not the target's
 
 
 @dataclass(frozen=True)
 class PatchTraining:
-    "How a network is trained: on `passes` over the patches in each epoch, perhaps in random views."
+    "How a network is trained: an epoch has its own size or is `passes` over the patches, in views or not."
 
     schedule: Schedule
     passes: int = 1
@@ -55,14 +59,14 @@ class PatchTraining:
             blueprint, patches, labelled_pixels(val, preprocessing), schedule, seed, augment
         )
 
-# %% ../../notebooks/library/breast/training.ipynb #78305d1c
+# %% ../../notebooks/library/breast/training.ipynb #6033947b
 SOURCE_VAL_SHARE = 0.1
 
 
 def pretrain_on_source(
-    source: pd.DataFrame, preprocessing: Preprocessing, training: PatchTraining
+    source: pd.DataFrame, preprocessing: Preprocessing, training: PatchTraining, seed: int = 0
 ) -> Trained:
     "The hybrid network, trained from scratch on the manifest `source`."
     images = source[["path", "label"]].reset_index(drop=True)
     train, val = hold_out(images.assign(group=images.index), SOURCE_VAL_SHARE)
-    return training.run(HYBRID_FROM_SCRATCH, preprocessing, train, val, seed=0)
+    return training.run(HYBRID_FROM_SCRATCH, preprocessing, train, val, seed)

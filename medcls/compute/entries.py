@@ -104,7 +104,7 @@ def _removed_if_full(entry: Path) -> Iterator[None]:
             "`medcls cache --prune 0`, or set MEDCLS_CACHE to a folder on a larger disk."
         ) from error
 
-# %% ../../notebooks/library/compute/entries.ipynb #80e9307d
+# %% ../../notebooks/library/compute/entries.ipynb #97ca5a81
 @bookkeeping
 def fill_entry(entry: Path, work: Callable[[], object]) -> int:
     "Keep the result of `work` in `entry`, and seal it. Returns the bytes that it holds."
@@ -115,14 +115,21 @@ def fill_entry(entry: Path, work: Callable[[], object]) -> int:
 def _fill(entry: Path, work: Callable[[], object]) -> int:
     begin_entry(entry)
     started = time.perf_counter()
+    used_before = set(SECONDS_BY_ENTRY)
     outer = _filling.set(entry)
     try:
         (entry / VALUE).write_bytes(pickle.dumps(work()))
     finally:
         _filling.reset(outer)
     sizes = {file.name: file.stat().st_size for file in entry.iterdir() if file.name != SEAL}
+    within = {  # the stages that this one called, whose time is their own
+        f"{other.parent.name}/{other.name}": seconds
+        for other, seconds in list(SECONDS_BY_ENTRY.items())
+        if other not in used_before
+    }
+    seconds = max(time.perf_counter() - started - sum(within.values()), 0)
     with atomic(entry / SEAL) as draft:
-        draft.write_text(json.dumps({"seconds": time.perf_counter() - started, "sizes": sizes}))
+        draft.write_text(json.dumps({"seconds": seconds, "within": within, "sizes": sizes}))
     return sum(sizes.values())
 
 
@@ -130,7 +137,11 @@ def _fill(entry: Path, work: Callable[[], object]) -> int:
 def read_entry(entry: Path) -> Any:
     "The result in a sealed entry, which counts as used now."
     os.utime(entry)
-    SECONDS_BY_ENTRY[entry] = json.loads((entry / SEAL).read_text())["seconds"]
+    seal = json.loads((entry / SEAL).read_text())
+    SECONDS_BY_ENTRY[entry] = seal["seconds"]
+    SECONDS_BY_ENTRY.update(
+        {cache_folder() / name: seconds for name, seconds in seal.get("within", {}).items()}
+    )
     return pickle.loads((entry / VALUE).read_bytes())
 
 

@@ -29,7 +29,7 @@ def _zenodo(record: int, name: str, size: int, md5: str) -> Archive:
 def _figshare(file: int, name: str, size: int, md5: str) -> Archive:
     return Archive(name, f"https://ndownloader.figshare.com/files/{file}", size, md5)
 
-# %% ../../notebooks/library/data/catalogue.ipynb #79e43ca6
+# %% ../../notebooks/library/data/catalogue.ipynb #5644dacf
 _SLICES = "brainTumorDataPublic"
 _TILES = "Kather_texture_2016_image_tiles_5000"
 ARCHIVES = {
@@ -52,6 +52,9 @@ ARCHIVES = {
 DIRECTIONS = {
     "brain-unlabelled": "Log in to Kaggle, download "
     "https://www.kaggle.com/datasets/navoneel/brain-mri-images-for-brain-tumor-detection and unpack it",
+    "idc": "Download IDC_regular_ps50_idx5.zip from https://andrewjanowczyk.com/"
+    "use-case-6-invasive-ductal-carcinoma-idc-segmentation/, or 'Breast Histopathology Images' from Kaggle, "
+    "and put one folder for each patient",
     "same-domain": "Ask the owners of erythrocytesIDB, ALL-IDB2 and CRCHistoPhenotypes for their images, get "
     "BCCD and Chula-RBC-12 from their authors' repositories, and put one folder for each collection",
     "different-domain": "Log in to Kaggle, download 'Natural Images' and 'Animals-10', and put "

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['NO_MAP', 'TINY', 'Explained', 'grad_cam', 'enlarge', 'heat_maps', 'image_heat']
 
-# %% ../../notebooks/17_grad_cam.ipynb #8b36408d
+# %% ../../notebooks/17_grad_cam.ipynb #283faf1d
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_grad_cam import GradCAM, GradCAMElementWise
+from pytorch_grad_cam import GradCAM, GradCAMElementWise, LayerCAM
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -53,17 +53,26 @@ def _start_gradients(layer: nn.Module, inputs: Any, output: Any) -> Tensor:
         raise InputError(NO_MAP)
     return output.detach().float().requires_grad_().clone()  # a copy, which later layers may overwrite
 
-# %% ../../notebooks/17_grad_cam.ipynb #81b9cbb4
+# %% ../../notebooks/17_grad_cam.ipynb #e9b50354
 class Explained(NamedTuple):
     maps: Tensor  # N × h × w, at the feature map's own resolution
     probabilities: Tensor  # N: the model's probability of each target
 
 
-def grad_cam(model: Classifier, patches: Tensor, targets: Tensor, subclass: bool = False) -> Explained:
-    "A map of class `targets[i]`, or of that sub-class, for each of N patches. `model` must be frozen."
+def grad_cam(
+    model: Classifier, patches: Tensor, targets: Tensor, subclass: bool = False, stage_name: str | None = None
+) -> Explained:
+    """A map of class `targets[i]`, or of that sub-class, for each of N patches. `model` must be frozen.
+
+    With the name of an earlier stage of the network, it is LayerCAM's finer map of that stage.
+    """
     layer, tokens = model.encoder.heat_layer()
+    kind = GradCAMElementWise if tokens else GradCAM
+    if stage_name:
+        layer = model.encoder.network.get_submodule(stage_name)
+        kind = LayerCAM
     with layer.register_forward_hook(_start_gradients), torch.enable_grad(), full_precision(patches):
-        cam = (GradCAMElementWise if tokens else GradCAM)(_ClassLogits(model, subclass), [layer], as_map)
+        cam = kind(_ClassLogits(model, subclass), [layer], as_map)
         cam.get_target_width_height = lambda _: None  # leave the maps at their own size
         try:
             maps = cam.forward(patches, [itemgetter(target) for target in targets.tolist()])
@@ -83,13 +92,16 @@ def enlarge(maps: Tensor, size: int | tuple[int, int]) -> Tensor:
 
 
 @stage
-def heat_maps(build: Callable[[], Classifier], examples: LabelledArray) -> Tensor:
+def heat_maps(
+    build: Callable[[], Classifier], examples: LabelledArray, stage_name: str | None = None
+) -> Tensor:
     "N × h × w: Grad-CAM of each example's class, by the model that `build` makes."
     model = place(build()).requires_grad_(False)
     maps = []
     for batch in progress(batch_slices(len(examples), examples.rows.shape), "Grad-CAM"):
         chosen = examples[batch]
-        maps.append(grad_cam(model, chosen.rows.load().to(device()), torch.tensor(chosen.labels)).maps)
+        inputs = chosen.rows.load().to(device())
+        maps.append(grad_cam(model, inputs, torch.tensor(chosen.labels), stage_name=stage_name).maps)
     return torch.cat(maps)
 
 # %% ../../notebooks/17_grad_cam.ipynb #e4fdab26

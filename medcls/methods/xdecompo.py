@@ -85,7 +85,7 @@ def within_steps(settings: XDecompoSettings, steps: int, unlabelled: int) -> XDe
         schedule=replace(settings.schedule, epoch_size=epoch_size),
     )
 
-# %% ../../notebooks/18_four_methods.ipynb #0ee1f71a
+# %% ../../notebooks/18_four_methods.ipynb #ac935637
 @dataclass(frozen=True, eq=False)
 class XDecompo(Method):
     "A `variant` of the paper's pipeline, tuned at one `depth`."
@@ -119,7 +119,7 @@ class XDecompo(Method):
         if self.variant.divide is None:
             return Decomposition(class_numbers(train), tuple(range(classes)))
         return self.variant.divide(
-            self.clustered_features(train, val), classes, self.backbones.settings.damping
+            self.clustered_features(train, val), classes, self.backbones.settings.damping, self.backbones.seed
         )
 
     def fit(self, train: pd.DataFrame, val: pd.DataFrame, budget: Budget, seed: int) -> Fitted:

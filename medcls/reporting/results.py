@@ -6,7 +6,7 @@
 __all__ = ['count_patients', 'majority_baseline', 'describe_test', 'report_metrics', 'report_confusion', 'report_roc',
            'report_calibration', 'report_gains', 'list_accuracies']
 
-# %% ../../notebooks/library/reporting/results.ipynb #3bc9447f
+# %% ../../notebooks/library/reporting/results.ipynb #ee7056ef
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +16,7 @@ from ..data.manifests import class_names
 from ..data.names import counted, some_of
 from .plots import MOST_CURVES, plot_confusion, plot_reliability, plot_roc
 from .report import Section
-from ..stats.intervals import accuracy
+from ..stats.intervals import accuracy, seed_weights
 from ..stats.metric_intervals import class_metric_intervals, metric_intervals
 from ..stats.metrics import positive_class
 from ..stats.predictions import Tables
@@ -54,27 +54,32 @@ def describe_test(table: pd.DataFrame) -> str:
         text += f" There is no image of {some_of(absent)}, so no balanced accuracy or other macro average."
     return text
 
-# %% ../../notebooks/library/reporting/results.ipynb #bd7e9a36
+# %% ../../notebooks/library/reporting/results.ipynb #cc04edf4
 def report_metrics(
     section: Section, tables: Tables, about: str = "", positive: str | None = None
 ) -> pd.DataFrame:
     "Every metric of each method, overall and by class. Returns the overall table."
-    units = "in per cent, with 95% intervals that resample patients"
     first = next(iter(tables.values()))
+    resampled = "patients and seeds" if len(seed_weights(first)) > 1 else "patients"
+    units = f"in per cent, with 95% intervals that resample {resampled}"
     overall = _for_each_method(
         tables, partial(metric_intervals, positive=positive_class(class_names(first), positive))
     )
     brier = "The Brier score is summed over the classes, and runs from 0 to 200."
-    section.table("metrics", overall, f"Metrics{about}, {units}. {brier} {describe_test(first)}")
+    section.table("metrics", overall, f"Metrics{about} are {units}. {brier} {describe_test(first)}")
     by_class = _for_each_method(tables, class_metric_intervals)
-    section.table("class_metrics", by_class, f"Each class against the rest{about}, {units}.")
+    section.table("class_metrics", by_class, f"Each class is scored against the rest{about}, {units}.")
     return overall
 
 
 def report_confusion(
     section: Section, tables: Tables, about: str = "", name: str = "confusion", columns: int = 4
 ) -> None:
-    section.figure(name, plot_confusion(tables, columns), f"True and predicted classes{about}.")
+    section.figure(
+        name,
+        plot_confusion(tables, columns),
+        f"Each cell counts the images of a true class that were given a predicted class{about}.",
+    )
 
 
 def report_roc(section: Section, tables: Tables, about: str = "") -> None:
@@ -84,19 +89,28 @@ def report_roc(section: Section, tables: Tables, about: str = "") -> None:
         section.figure(
             "roc",
             plot_roc(tables),
-            f"Each {which} against the rest{about}.",
+            f"Each {which} has an ROC curve against the rest{about}.",
         )
 
 
 def report_calibration(section: Section, tables: Tables, about: str = "") -> None:
-    section.figure("calibration", plot_reliability(tables), f"Confidence against accuracy{about}.")
+    section.figure(
+        "calibration",
+        plot_reliability(tables),
+        f"A well-calibrated model is right as often as it is sure{about}.",
+    )
 
 
 def report_gains(
     section: Section, name: str, gains: pd.DataFrame, about: str = "", of: str = "accuracy"
 ) -> None:
     "The rows of `compare_pairs`."
-    section.table(name, gains, f"Paired differences in {of} (points){about}, with Holm's correction.")
+    section.table(
+        name,
+        gains,
+        f"Each row is a paired difference in {of}{about}, in points. "
+        "`p_holm` is corrected within this table.",
+    )
 
 
 def list_accuracies(tables: Tables) -> str:

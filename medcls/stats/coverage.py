@@ -6,7 +6,7 @@
 __all__ = ['GROUP_SIZES', 'GROUP_SPREAD', 'RIVAL_NOISE', 'POPULATION_GROUPS', 'POPULATIONS', 'Population', 'draw_study',
            'simulate_coverage']
 
-# %% ../../notebooks/library/stats/coverage.ipynb #83d830e7
+# %% ../../notebooks/library/stats/coverage.ipynb #8ce32cba
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import pandas as pd
 from numpy.random import Generator
 from scipy.special import softmax
 
-from .comparisons import gain_from_resamples
-from .intervals import Interval, mean_interval
+from .comparisons import resampled_error
+from .intervals import Interval, mean_interval, student_interval
 from .metric_intervals import Sample, all_intervals, bootstrap
 from .metrics import class_metrics, model_metrics
 
@@ -57,7 +57,7 @@ def draw_study(population: Population, n_groups: int, rng: Generator) -> tuple[S
     rival = logits + RIVAL_NOISE * noise()
     return Sample(truth, softmax(logits, 1), groups), Sample(truth, softmax(rival, 1), groups)
 
-# %% ../../notebooks/library/stats/coverage.ipynb #25322b35
+# %% ../../notebooks/library/stats/coverage.ipynb #963deaae
 def _true_values(model: Sample, rival: Sample) -> dict[str, float]:
     once = np.ones((1, len(model.truth)))
     ours, theirs = (model_metrics(each.truth, each.probabilities, once) for each in (model, rival))
@@ -77,7 +77,9 @@ def _intervals(model: Sample, rival: Sample) -> dict[str, Interval]:
         **overall,
         **{f"{name} of a class": found.each[0] for name, found in by_class.items()},
         "gain in accuracy": mean_interval(right - rival_right, model.groups),
-        "gain in AUC": Interval(*np.divide(gain_from_resamples(auc - rival_auc, model.groups)[:3], 100)),
+        "gain in AUC": student_interval(
+            auc[0] - rival_auc[0], resampled_error(auc - rival_auc, model.groups)
+        ),
     }
 
 

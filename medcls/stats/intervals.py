@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['RESAMPLES', 'RESAMPLE_CHUNKS', 'Interval', 'group_numbers', 'resamples', 'resampled_sums', 'typical_size',
-           'unseen_share', 'interval_between', 'share_interval', 'accuracy', 'accuracies', 'student_interval',
-           'student_p', 'mean_interval']
+           'unseen_share', 'interval_between', 'share_interval', 'Error', 'seed_weights', 'seed_means', 'seed_error',
+           'with_seeds', 'mean_share', 'accuracy', 'accuracies', 'patient_error', 'mean_error', 'student_interval',
+           'mean_interval']
 
 # %% ../../notebooks/31_intervals.ipynb #0a71cecc
 from collections.abc import Iterator
@@ -88,10 +89,70 @@ def share_interval(values: Any, groups: Any) -> Interval:
     seen = means[1:] * (1 - unseen)
     return interval_between(means[0], seen, seen + unseen)
 
-# %% ../../notebooks/31_intervals.ipynb #08a81835
+# %% ../../notebooks/31_intervals.ipynb #3876984a
+class Error(NamedTuple):
+    "The variance of an estimate, and the degrees of freedom of that variance."
+
+    variance: float
+    freedom: float
+
+    def plus(self, other: "Error") -> "Error":
+        if not other.variance:
+            return self
+        variance = self.variance + other.variance
+        return Error(variance, variance**2 / sum(each.variance**2 / each.freedom for each in (self, other)))
+
+    def reach(self, alpha: float = ALPHA) -> float:
+        "Half the width of the interval that misses with a chance of `alpha`."
+        return float(stats.t.isf(alpha / 2, self.freedom) * np.sqrt(self.variance))
+
+    def p(self, distance: float) -> float:
+        "The chance of an error as large as `distance`, either way."
+        return float(2 * stats.t.sf(abs(distance) / np.sqrt(self.variance), self.freedom))
+
+
+def seed_weights(table: pd.DataFrame) -> Array:
+    "Seeds × rows: 1 where the row of `table` is from that seed."
+    numbers = group_numbers(table["seed"]) if "seed" in table else np.zeros(len(table), int)
+    return np.eye(numbers.max() + 1)[:, numbers]
+
+
+def seed_means(values: Any, table: pd.DataFrame) -> Array:
+    "For each seed, the mean of one value for each row of `table`."
+    weights = seed_weights(table)
+    return weights @ np.asarray(values, float) / weights.sum(1)
+
+
+def seed_error(by_seed: Array, table: pd.DataFrame, patient_variance: float) -> Error:
+    "What training adds to the error of a result of `table`, from that result under each seed."
+    n = len(by_seed)
+    if n < 2 or not np.isfinite(by_seed).all():
+        return Error(0, 1)
+    same_images = table.groupby("image").seed.nunique().min() == n
+    counted = 0 if same_images else patient_variance
+    return Error(max(by_seed.var(ddof=1) / n - counted, 0), n - 1)
+
+
+def with_seeds(interval: Interval, by_seed: Array, table: pd.DataFrame, most: float = 1) -> Interval:
+    "An `interval` over patients, of a value from 0 to `most`, widened by the luck of training."
+    value, low, high = interval
+    patient_variance = ((high - low) / 2 / stats.norm.isf(ALPHA / 2)) ** 2
+    reach = seed_error(by_seed, table, patient_variance).reach()
+    if not reach:
+        return interval
+    return Interval(
+        value, max(value - np.hypot(value - low, reach), 0), min(value + np.hypot(high - value, reach), most)
+    )
+
+# %% ../../notebooks/31_intervals.ipynb #470823b5
+def mean_share(values: Any, table: pd.DataFrame) -> Interval:
+    "The mean of one value from 0 to 1 for each row of `table`, in per cent, over patients and seeds."
+    return with_seeds(share_interval(values, table.group), seed_means(values, table), table).in_percent()
+
+
 def accuracy(table: pd.DataFrame) -> Interval:
     "The accuracy of a table of predictions, in per cent."
-    return share_interval(correct(table), table.group).in_percent()
+    return mean_share(correct(table), table)
 
 
 def accuracies(table: pd.DataFrame, *by: str) -> pd.DataFrame:
@@ -101,31 +162,30 @@ def accuracies(table: pd.DataFrame, *by: str) -> pd.DataFrame:
         dict(zip(by, key, strict=True)) | accuracy(part).columns("accuracy") for key, part in parts
     )
 
-# %% ../../notebooks/31_intervals.ipynb #e2be4a6f
-def _error_of(variance: float, groups: Array) -> Any:
-    "The distribution of an estimate's error."
-    typical = float(typical_size(np.bincount(groups)))
-    freedom = max(len(groups) / typical - 1, 1)
-    return stats.t(freedom, scale=np.sqrt(variance + typical / len(groups) ** 2))
-
-
-def student_interval(value: float, variance: float, groups: Array) -> Interval:
-    "The interval of a `value` between −1 and 1 whose `variance` was estimated from these images' groups."
+# %% ../../notebooks/31_intervals.ipynb #255d887f
+def patient_error(variance: float, groups: Array) -> Error:
+    "The error of a value between −1 and 1 whose `variance` was estimated from these images' groups."
     if not groups.any():  # one group shows no variance
-        return Interval(value, -1, 1)
-    return Interval(value, *np.clip(value + np.array(_error_of(variance, groups).interval(1 - ALPHA)), -1, 1))
+        return Error(1, 1)
+    typical = float(typical_size(np.bincount(groups)))
+    return Error(variance + typical / len(groups) ** 2, max(len(groups) / typical - 1, 1))
 
 
-def student_p(value: float, variance: float, groups: Array) -> float:
-    "The p-value of the same against zero."
-    return float(2 * _error_of(variance, groups).sf(abs(value))) if groups.any() else 1.0
+def mean_error(values: Any, groups: Any) -> Error:
+    "The error of the mean of one value for each image, from leaving out each group in turn."
+    numbers = group_numbers(groups)
+    shares = np.bincount(numbers) / len(numbers)
+    residuals = np.bincount(numbers, values) / len(numbers) - np.mean(values) * shares
+    variance = np.sum(residuals**2 / (1 - shares)) if len(shares) > 1 else 0
+    return patient_error(variance, numbers)
+
+
+def student_interval(value: float, error: Error, alpha: float = ALPHA) -> Interval:
+    "The interval of a `value` between −1 and 1."
+    reach = error.reach(alpha)
+    return Interval(value, max(value - reach, -1), min(value + reach, 1))
 
 
 def mean_interval(values: Any, groups: Any) -> Interval:
     "The mean of one value from −1 to 1 for each image, and its interval."
-    numbers = group_numbers(groups)
-    shares = np.bincount(numbers) / len(numbers)
-    mean = float(np.mean(values))
-    residuals = np.bincount(numbers, values) / len(numbers) - mean * shares
-    variance = np.sum(residuals**2 / (1 - shares)) if len(shares) > 1 else 0
-    return student_interval(mean, variance, numbers)
+    return student_interval(float(np.mean(values)), mean_error(values, groups))

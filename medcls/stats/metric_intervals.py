@@ -6,7 +6,7 @@
 __all__ = ['Metrics', 'WORST_BRIER', 'Sample', 'bootstrap', 'ClassIntervals', 'class_intervals', 'AllIntervals', 'all_intervals',
            'stored_intervals', 'metric_intervals', 'class_metric_intervals']
 
-# %% ../../notebooks/library/stats/metric_intervals.ipynb #323f10f0
+# %% ../../notebooks/library/stats/metric_intervals.ipynb #4010daed
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,10 +21,12 @@ from medcls.stats.intervals import (
     group_numbers,
     interval_between,
     resamples,
+    seed_weights,
     share_interval,
     unseen_share,
+    with_seeds,
 )
-from .metrics import calibration_gaps, class_metrics, squared_errors
+from .metrics import calibration_gaps, class_metrics, model_metrics, squared_errors
 from .predictions import ALPHA, probability_matrix
 
 # %% ../../notebooks/library/stats/metric_intervals.ipynb #ee38a988
@@ -129,10 +131,26 @@ def all_intervals(sample: Sample) -> AllIntervals:
 def stored_intervals(sample: Sample) -> AllIntervals:
     return all_intervals(sample)
 
-# %% ../../notebooks/library/stats/metric_intervals.ipynb #3645058f
+# %% ../../notebooks/library/stats/metric_intervals.ipynb #ddf07d04
+def _intervals_over_seeds(table: pd.DataFrame) -> AllIntervals:
+    "Those over patients, widened by the spread between the table's seeds."
+    sample = Sample.of(table)
+    overall, by_class = stored_intervals(sample)
+    of_model = model_metrics(sample.truth, sample.probabilities, seed_weights(table))
+    of_classes = class_metrics(sample.truth, sample.probabilities, seed_weights(table))
+    overall = {
+        name: with_seeds(interval, of_model[name], table, WORST_BRIER if name == "Brier score" else 1)
+        for name, interval in overall.items()
+    }
+    for name, found in by_class.items():
+        each = [with_seeds(interval, of_classes[name][:, k], table) for k, interval in enumerate(found.each)]
+        by_class[name] = ClassIntervals(each, overall[name])
+    return AllIntervals(overall, by_class)
+
+
 def metric_intervals(table: pd.DataFrame, positive: str | None = None) -> pd.DataFrame:
     "A row for each metric, in per cent. With a `positive` class, those of a class are its own."
-    overall, by_class = stored_intervals(Sample.of(table))
+    overall, by_class = _intervals_over_seeds(table)
     rows = []
     for name, interval in overall.items():
         about = "macro average" if name in (*by_class, "balanced accuracy") else "all images"
@@ -147,6 +165,6 @@ def class_metric_intervals(table: pd.DataFrame) -> pd.DataFrame:
     "A row for each metric of each class, in per cent."
     return pd.DataFrame(
         {"class": name, "metric": metric, **interval.in_percent().columns("value")}
-        for metric, found in stored_intervals(Sample.of(table)).by_class.items()
+        for metric, found in _intervals_over_seeds(table).by_class.items()
         for name, interval in zip(class_names(table), found.each, strict=True)
     )

@@ -16,11 +16,11 @@ from pydantic import BaseModel, Field, FilePath, PositiveInt, ValidationError
 from ..compute.entries import checkout
 from ..data.files import InputError
 
-# %% ../../notebooks/library/studies/parameters.ipynb #10c3b21e
+# %% ../../notebooks/library/studies/parameters.ipynb #eb2f46eb
 class Parameters(BaseModel, extra="forbid", frozen=True):
     "What every study takes."
 
-    profile: Literal["smoke", "cpu", "paper"] = "smoke"
+    profile: Literal["smoke", "cpu", "thorough", "paper"] = "smoke"
     data: Path | None = None
     out: Path | None = None
     backbone: str | None = None
@@ -43,7 +43,7 @@ STUDIES: dict[str, type[Parameters]] = {
     "breast": Parameters,
 }
 
-# %% ../../notebooks/library/studies/parameters.ipynb #a8eafb6f
+# %% ../../notebooks/library/studies/parameters.ipynb #77b38336
 def default_data_folder() -> Path:
     "`data/raw` of the checkout, or else of the current folder."
     return (checkout() or Path.cwd()) / "data" / "raw"
@@ -64,7 +64,7 @@ def check_parameters(study: str, values: Mapping[str, Any]) -> Parameters:
         raise InputError(f"Bad parameter ({problems}). The {study} study takes: {valid}.") from error
     if given.profile == "smoke" and given.data:
         raise InputError(
-            "The smoke profile runs on phantoms. Choose the cpu or paper profile to use your data."
+            "The smoke profile runs on phantoms. Choose the cpu, thorough or paper profile to use your data."
         )
 
     paths = {"out": reports_folder() / "runs" / study / given.profile}

@@ -6,7 +6,7 @@
 __all__ = ['DIVIDERS', 'DividedClass', 'divided_classes', 'plot_variance', 'plot_subclasses', 'plot_exemplars',
            'subclass_results']
 
-# %% ../../notebooks/library/studies/subclass_results.ipynb #b599e6e7
+# %% ../../notebooks/library/studies/subclass_results.ipynb #418b32c0
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ..data.manifests import class_names
 from ..data.preprocessing import Preprocessing
 from ..methods.xdecompo import Variant
 from ..reporting.pictures import gallery, picture
-from ..reporting.style import Plot, add_legend, marker, panels, styled
+from ..reporting.style import Plot, add_legend, marker, panels, share_limits, styled
 from .tasks import Experiment, Task
 from medcls.xdecompo.decomposition import (
     Components,
@@ -67,7 +67,7 @@ def divided_classes(experiment: Experiment) -> list[DividedClass]:
         )
     return classes
 
-# %% ../../notebooks/library/studies/subclass_results.ipynb #438a6bad
+# %% ../../notebooks/library/studies/subclass_results.ipynb #4f0205eb
 @styled
 def plot_variance(classes: Sequence[DividedClass]) -> Plot:
     plot, [ax] = panels(size=(7, 3.2))
@@ -87,9 +87,10 @@ def plot_subclasses(classes: Sequence[DividedClass]) -> Plot:
             x, y = each.components.points[each.subclasses == number, :2].T
             ax.plot(x, y, marker(number), markersize=2.5, alpha=0.7)
         ax.set(xlabel="component 1", ylabel="component 2")
+    share_limits(axes)
     return plot
 
-# %% ../../notebooks/library/studies/subclass_results.ipynb #9a68e4d7
+# %% ../../notebooks/library/studies/subclass_results.ipynb #16827b58
 def plot_exemplars(classes: Sequence[DividedClass], preprocessing: Preprocessing) -> Plot:
     rows = {}
     for each in classes:
@@ -127,12 +128,18 @@ def subclass_results(task: Task) -> pd.DataFrame:
     "The paper's Table 5 or 6, and its pictures."
     section = task.section("image")
     table = _subclass_sizes(task)
-    caption = "Training images in each sub-class. The paper's sizes count validation images too."
+    caption = "Each sub-class holds so many training images. The paper's sizes count validation images too."
     section.table(f"table_{task.published.tables.subclasses}", table, caption)
 
     classes = divided_classes(task.by_image)
-    section.figure("pca_variance", plot_variance(classes), "PCA of each class's training features.")
-    section.figure("subclasses", plot_subclasses(classes), "AP's sub-classes, a colour and marker for each.")
+    caption = (
+        "Each class keeps the components that explain 95% of its variance (the paper's Figure "
+        f"{task.published.figures.variance})."
+    )
+    section.figure("pca_variance", plot_variance(classes), caption)
+    caption = "Each of AP's sub-classes has a colour and a marker, among its class's first two components."
+    section.figure("subclasses", plot_subclasses(classes), caption)
     exemplars = plot_exemplars(classes, task.by_image.preprocessing)
-    section.figure("exemplars", exemplars, "The exemplar of each of AP's sub-classes.", pixels=True)
+    caption = "Each of AP's sub-classes has one of these training images at its centre."
+    section.figure("exemplars", exemplars, caption, pixels=True, credit=task.credit)
     return table

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Experiment', 'Task', 'only_classes', 'narrow_experiment']
 
-# %% ../../notebooks/library/studies/tasks.ipynb #a945f916
+# %% ../../notebooks/library/studies/tasks.ipynb #8c8deb86
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Self
 
 import pandas as pd
 
@@ -20,15 +21,16 @@ from ..methods.protocol import frozen_examples
 from ..methods.validation import Trial, run_trials
 from ..methods.xdecompo import Variant, XDecompo
 from ..reporting.report import Section
-from ..stats.claims import Claim
+from ..stats.claims import Claim, gain_claim
+from ..stats.comparisons import paired_gain
 from ..stats.predictions import by_method
 from .published import Published
-from .study import Study
+from .study import Study, results_table
 from ..xdecompo.decomposition import Decomposition, Divider
 from ..xdecompo.pretraining import PretrainedBackbones, Start
 from ..xdecompo.tuning import SHALLOWEST
 
-# %% ../../notebooks/library/studies/tasks.ipynb #66abea0a
+# %% ../../notebooks/library/studies/tasks.ipynb #e756172c
 @dataclass(frozen=True, eq=False)
 class Experiment:
     "Any variant of XDecompo, on one split. `epoch_size` fixes the examples in an epoch."
@@ -41,45 +43,81 @@ class Experiment:
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.backbones.settings.size)
 
-    def method(self, variant: Variant, depth: str = SHALLOWEST) -> XDecompo:
-        return XDecompo(self.preprocessing, self.backbones, variant, depth, self.epoch_size)
+    def method(self, variant: Variant, depth: str = SHALLOWEST, seed: int = 0) -> XDecompo:
+        return XDecompo(self.preprocessing, self.backbones.reseeded(seed), variant, depth, self.epoch_size)
 
     def trial(self, variant: Variant, depth: str = SHALLOWEST, seed: int = 0, name: str = "") -> Trial:
-        return Trial(name, self.method(variant, depth), self.split, seed)
+        return Trial(name, self.method(variant, depth, seed), self.split, seed)
 
     def decomposition(self, divide: Divider | None) -> Decomposition:
         "The sub-classes of the training images."
         return self.method(Variant(divide=divide)).decomposition(self.split.train, self.split.val)
 
+    def with_pretext(self, backbones: PretrainedBackbones) -> Self:
+        "The same split, for other backbones."
+        return replace(self, backbones=backbones)
 
-def _prepare_start(backbones: PretrainedBackbones, start: Start, manifest: pd.DataFrame) -> None:
+# %% ../../notebooks/library/studies/tasks.ipynb #d1f70ee2
+def _prepare_start(experiment: Experiment, start: Start, seed: int) -> None:
     "Do what all trials from `start` share: its pretext, and what its frozen layers make of the images."
-    frozen_examples(
-        manifest, Preprocessing(backbones.settings.size), backbones[start].tuning.frozen(SHALLOWEST)
-    )
+    frozen = experiment.backbones.reseeded(seed)[start].tuning.frozen(SHALLOWEST)
+    split = experiment.split
+    frozen_examples(pd.concat([split.train, split.val, split.test]), experiment.preprocessing, frozen)
 
-# %% ../../notebooks/library/studies/tasks.ipynb #207de083
+
+def _test_predictions(
+    variants: Mapping[str, Variant], experiments: Sequence[Experiment], depth: str, seeds: int, study: Study
+) -> pd.DataFrame:
+    runs = list(product(variants, experiments, range(seeds)))
+    starts = {
+        (each.backbones, variants[name].start, seed): partial(
+            _prepare_start, each, variants[name].start, seed
+        )
+        for name, each, seed in runs
+    }
+    study.prepare(starts)
+    trials = [experiment.trial(variants[name], depth, seed, name) for name, experiment, seed in runs]
+    table = run_trials(trials, study.executor)
+    return table[table.part == "test"].assign(depth=depth).reset_index(drop=True)
+
+# %% ../../notebooks/library/studies/tasks.ipynb #84181dcb
 @dataclass(frozen=True, eq=False)
 class Task:
-    "`name` tells apart two tasks of one study; `comparable` says whether the classes are the paper's."
+    "One set of images and classes, with its splits."
 
     study: Study
     subject: str
     published: Published
     manifest: pd.DataFrame
-    by_image: Experiment
-    folds: list[Experiment]
-    name: str = ""
-    comparable: bool = True
+    image_folds: list[Experiment]  # the first of them is the paper's single split
+    folds: list[Experiment]  # by patient
+    name: str = ""  # tells apart two tasks of one study
+    comparable: bool = True  # whether the classes are the paper's
+    stand_in: bool = False  # whether the images are others than the paper's
+    credit: str = ""  # for images that may be shown in public
 
     @property
-    def headline(self) -> list[Experiment]:
-        return self.folds or [self.by_image]
+    def by_image(self) -> Experiment:
+        return self.image_folds[0]
 
     @property
-    def protocol(self) -> str:
-        "That of the headline."
-        return self.headline[0].split.protocol
+    def protocols(self) -> dict[str, list[Experiment]]:
+        "The splits of each protocol that the data allows."
+        return {"image": self.image_folds} | ({"patient": self.folds} if self.folds else {})
+
+    @property
+    def strictest(self) -> list[Experiment]:
+        "The folds by patient, if there are any."
+        return self.folds or self.image_folds
+
+    @property
+    def chance(self) -> float:
+        "The accuracy of always naming the commonest class."
+        return float(100 * self.by_image.split.train.label.value_counts(normalize=True).max())
+
+    def stored(self, work: Callable[[Study], pd.DataFrame]) -> pd.DataFrame:
+        "The table that `work` makes about this task's images."
+        return results_table(work, self.study, self.manifest)
 
     def predictions(
         self,
@@ -90,31 +128,37 @@ class Task:
         seeds: int = 1,
     ) -> dict[str, pd.DataFrame]:
         "Each variant's test predictions, pooled over `experiments` and seeds."
-        starts = [
-            (each.backbones, variant.start) for each, variant in product(experiments, variants.values())
-        ]
-        self.study.run_once({key: partial(_prepare_start, *key, self.manifest) for key in starts})
-        trials = [
-            experiment.trial(variants[name], depth, seed, name)
-            for name, experiment, seed in product(variants, experiments, range(seeds))
-        ]
-        table = (
-            run_trials(trials, self.study.executor)
-            .query("part == 'test'")
-            .assign(depth=depth)
-            .reset_index(drop=True)
-        )
+        table = self.stored(partial(_test_predictions, dict(variants), experiments, depth, seeds))
         self.study.predictions[f"{self.name} {analysis}".strip()] = table
         return by_method(table)
 
-    def section(self, protocol: str) -> Section:
-        "This task's part of the report under `protocol`."
-        return self.study.section("folds" if protocol == "patient" else protocol, self.name)
+    def section(self, experiments: Sequence[Experiment] | str) -> Section:
+        "This task's part of the report that rests on these splits, or on one given in words."
+        if not isinstance(experiments, str):
+            experiments = experiments[0].split.protocol + (" folds" if len(experiments) > 1 else "")
+        return self.study.section(experiments, self.name)
 
-    def claim(self, claim: Claim) -> None:
+    def claim(self, claim: Claim, leads: bool = False) -> None:
         subject = f"{self.subject}, {self.name}" if self.name else self.subject
         published = claim.published if self.comparable else math.nan
-        self.study.claim(replace(claim, claim=f"{subject}: {claim.claim}", published=published))
+        named = replace(claim, claim=f"{subject}: {claim.claim}", published=published)
+        self.study.claim(named, self.stand_in, leads)
+
+    def claim_gain(
+        self,
+        text: str,
+        first: pd.DataFrame,
+        second: pd.DataFrame,
+        published: float = math.nan,
+        column: str | None = None,
+        leads: bool = False,
+    ) -> None:
+        "Claim that `first` beats `second`. What `leads` a run of the plan on the paper's images is primary."
+        learned = bool(first.learned.all() and second.learned.all())
+        primary = leads and self.study.follows_plan and not self.stand_in
+        gain = paired_gain(first, second, column)
+        protocol = first.protocol.iloc[0]
+        self.claim(gain_claim(text, gain, published, protocol, first.seed.nunique(), learned, primary), leads)
 
 # %% ../../notebooks/library/studies/tasks.ipynb #06e78507
 def only_classes(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:

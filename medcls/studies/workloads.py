@@ -6,7 +6,7 @@
 __all__ = ['AWAKE', 'CLASSES', 'DISTINCT_STARTS', 'TIMED_TUNING', 'seconds_of', 'noise_images', 'untrained_backbone',
            'arbitrary_labels', 'table_8_seconds']
 
-# %% ../../notebooks/library/studies/workloads.ipynb #343521cc
+# %% ../../notebooks/library/studies/workloads.ipynb #417f3aa6
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ from ..models.backbones import Backbone, describe_backbone
 from ..models.classifier import ModelConfig
 from ..training.fitting import LabelledArray, train_classifier
 from ..training.schedules import Schedule
-from ..xdecompo.tuning import DEPTHS, SHALLOWEST, Tuning
+from ..xdecompo.tuning import DEPTHS, Tuning
 
 # %% ../../notebooks/library/studies/workloads.ipynb #86264de5
 def seconds_of(work: Callable[[], object]) -> float:
@@ -60,7 +60,7 @@ CLASSES = ("a", "b", "c")
 def arbitrary_labels(rows: DiskArray) -> LabelledArray:
     return LabelledArray(rows, np.arange(len(rows)) % len(CLASSES))
 
-# %% ../../notebooks/library/studies/workloads.ipynb #d8ffd430
+# %% ../../notebooks/library/studies/workloads.ipynb #3229a446
 DISTINCT_STARTS = 3  # ImageNet and the two pretexts
 TIMED_TUNING = Schedule(epochs=1, batch=50, lr=1e-4)
 
@@ -70,7 +70,7 @@ def table_8_seconds(train: int, val: int, epochs: int, n: int, size: int = 224) 
     tuning = Tuning(untrained_backbone("resnet50"), size)
     images = noise_images(n, size)
     config = ModelConfig(CLASSES, tuning.backbone.spec, Preprocessing(size))
-    encoding = seconds_of(lambda: stored_inputs(images, tuning.frozen(SHALLOWEST)))
+    encoding = seconds_of(lambda: [stored_inputs(images, tuning.frozen(depth)) for depth in DEPTHS])
 
     epoch_at_each_depth = 0.0
     for depth in DEPTHS:

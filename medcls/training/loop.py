@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'Loss', 'CHECKPOINT_SECONDS', 'train_network']
 
-# %% ../../notebooks/library/training/loop.ipynb #faea3001
+# %% ../../notebooks/library/training/loop.ipynb #5c4099de
 import copy
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -59,7 +60,7 @@ def _set_training_mode(model: nn.Module) -> None:
         if isinstance(layer, nn.BatchNorm2d) and not any(p.requires_grad for p in layer.parameters()):
             layer.eval()
 
-# %% ../../notebooks/library/training/loop.ipynb #06e1d8f5
+# %% ../../notebooks/library/training/loop.ipynb #b33ebd48
 Loss = Callable[[Tensor], Tensor]
 
 
@@ -72,21 +73,19 @@ def _take_step(loss: Loss, optimiser: torch.optim.Optimizer, positions: Tensor) 
     return value.detach()
 
 
-def _run_epoch(
-    take_step: Step, n: int, optimiser: torch.optim.Optimizer, schedule: Schedule, epoch: int
-) -> dict[str, float]:
-    "Train for one epoch. Returns the steps taken since the start of the run, and this epoch's mean loss."
+def _draw_batches(n: int, schedule: Schedule) -> Sequence[Tensor]:
+    "The positions of each batch of one epoch."
     size = schedule.epoch_size or n
     passes = [torch.randperm(n) for _ in range(math.ceil(size / n))]
-    steps = torch.cat(passes)[:size].to(device()).tensor_split(math.ceil(size / schedule.batch))
-    total = torch.zeros((), device=device())
-    for step, positions in enumerate(progress(steps, f"epoch {epoch + 1}/{schedule.epochs}")):
-        _set_rates(optimiser, schedule.rate_factor(epoch + step / len(steps)))
-        total += take_step(positions)
-    return {"steps": len(steps) * (epoch + 1), "loss": total.item() / len(steps)}
+    return torch.cat(passes)[:size].to(device()).tensor_split(math.ceil(size / schedule.batch))
 
-# %% ../../notebooks/library/training/loop.ipynb #2ee6be85
-CHECKPOINT_SECONDS = 15
+# %% ../../notebooks/library/training/loop.ipynb #4d25179a
+CHECKPOINT_SECONDS = 30
+
+
+def _generators() -> list[Any]:
+    "What draws random numbers on the processor, and on the device."
+    return [torch] if device().type == "cpu" else [torch, torch.get_device_module(device())]
 
 
 class _Run:
@@ -97,6 +96,9 @@ class _Run:
         self.optimiser = _make_optimiser(model, schedule)
         self.history: list[dict[str, float]] = []
         self.best_weights: dict[str, Tensor] = {}
+        self.step = 0  # within the epoch
+        self.total_loss = torch.zeros((), device=device())
+        self.random_states: list[Tensor] = []  # at that step
         self.checkpoint = entry_file("checkpoint.pt")
         self.saved_at = time.monotonic()
         if self.checkpoint and self.checkpoint.exists():
@@ -105,6 +107,9 @@ class _Run:
             self.optimiser.load_state_dict(saved["optimiser"])
             self.history = saved["history"]
             self.best_weights = saved["best"]
+            self.step = saved["step"]
+            self.total_loss = saved["total loss"]
+            self.random_states = saved["random states"]
 
     def save_if_due(self) -> None:
         if self.checkpoint and time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
@@ -113,10 +118,30 @@ class _Run:
                 "optimiser": self.optimiser.state_dict(),
                 "history": self.history,
                 "best": self.best_weights,
+                "step": self.step,
+                "total loss": self.total_loss,
+                "random states": [generator.get_rng_state() for generator in _generators()],
             }
             with atomic(self.checkpoint) as draft:
                 torch.save(state, draft)
             self.saved_at = time.monotonic()
+
+    def train_epoch(self, take_step: Step, n: int, schedule: Schedule) -> dict[str, float]:
+        "Finish the epoch. Returns the steps taken since the start of the run, and this epoch's mean loss."
+        epoch = len(self.history)
+        batches = _draw_batches(n, schedule)
+        if self.step:
+            for generator, state in zip(_generators(), self.random_states, strict=True):
+                generator.set_rng_state(state.cpu())
+        for positions in progress(batches[self.step :], f"epoch {epoch + 1}/{schedule.epochs}"):
+            _set_rates(self.optimiser, schedule.rate_factor(epoch + self.step / len(batches)))
+            self.total_loss += take_step(positions)
+            self.step += 1
+            self.save_if_due()
+        record = {"steps": len(batches) * (epoch + 1), "loss": self.total_loss.item() / len(batches)}
+        self.step = 0
+        self.total_loss.zero_()
+        return record
 
 
 def _best_epoch(history: Sequence[Mapping[str, float]], keep: str = "best") -> int:
@@ -125,7 +150,7 @@ def _best_epoch(history: Sequence[Mapping[str, float]], keep: str = "best") -> i
     ranks = [(-record.get("val_accuracy", 0), record["val_loss"]) for record in history]
     return ranks.index(min(ranks))
 
-# %% ../../notebooks/library/training/loop.ipynb #3f73a5a6
+# %% ../../notebooks/library/training/loop.ipynb #a5fe023d
 def train_network(
     model: nn.Module,
     loss: Loss,
@@ -143,7 +168,7 @@ def train_network(
         [epoch_seed] = np.random.SeedSequence([seed, epoch]).generate_state(1)
         with seeded(int(epoch_seed)), torch_threads(allocated_cores()):
             _set_training_mode(model)
-            record = {"epoch": epoch + 1, **_run_epoch(take_step, n, run.optimiser, schedule, epoch)}
+            record = {"epoch": epoch + 1, **run.train_epoch(take_step, n, schedule)}
             model.eval()
             record |= validate()
         if not math.isfinite(record["loss"] + record["val_loss"]):

@@ -22,7 +22,7 @@ from ..training.fitting import LabelledArray
 from .affinity import AutoAffinityPropagation
 from .reduction import Reduction
 
-# %% ../../notebooks/15_decomposition.ipynb #d53c81ab
+# %% ../../notebooks/15_decomposition.ipynb #b288b865
 class Components(NamedTuple):
     points: Array  # images × components
     variance: Array  # the share that the first 1, 2, ... components explain
@@ -46,9 +46,9 @@ def clustering(points: Array, clusterer: Any) -> Any:
     return unfitted.fit(points)
 
 
-def k_means(k: int) -> KMeans:
+def k_means(k: int, seed: int = 0) -> KMeans:
     "The best of ten seeded runs of k-means."
-    return KMeans(k, n_init=10, random_state=0)
+    return KMeans(k, n_init=10, random_state=seed)
 
 # %% ../../notebooks/15_decomposition.ipynb #2f9c7195
 @dataclass(frozen=True, eq=False)
@@ -75,28 +75,30 @@ def decompose(features: LabelledArray, clusterers: Sequence[Any]) -> Decompositi
         parents += [k] * (within_class.max() + 1)
     return Decomposition(labels, tuple(parents), fitted)
 
-# %% ../../notebooks/15_decomposition.ipynb #cf38c9c0
-Divider = Callable[[LabelledArray, int, float], Decomposition]
+# %% ../../notebooks/15_decomposition.ipynb #88e64e52
+Divider = Callable[[LabelledArray, int, float, int], Decomposition]  # features, classes, damping, seed
 
 
-def by_k_means(features: LabelledArray, classes: int, damping: float) -> Decomposition:
-    return decompose(features, [k_means(2)] * classes)
+def by_k_means(features: LabelledArray, classes: int, damping: float, seed: int = 0) -> Decomposition:
+    return decompose(features, [k_means(2, seed)] * classes)
 
 
 def by_affinity(
-    features: LabelledArray, classes: int, damping: float, penalty: float | None = None
+    features: LabelledArray, classes: int, damping: float, seed: int = 0, penalty: float | None = None
 ) -> Decomposition:
-    return decompose(features, [AutoAffinityPropagation(penalty, damping)] * classes)
+    return decompose(features, [AutoAffinityPropagation(penalty, damping, random_state=seed)] * classes)
 
 
-def by_k_means_with_ap_counts(features: LabelledArray, classes: int, damping: float) -> Decomposition:
-    counts = np.bincount(by_affinity(features, classes, damping).parents)
-    return decompose(features, [k_means(int(count)) for count in counts])
+def by_k_means_with_ap_counts(
+    features: LabelledArray, classes: int, damping: float, seed: int = 0
+) -> Decomposition:
+    counts = np.bincount(by_affinity(features, classes, damping, seed).parents)
+    return decompose(features, [k_means(int(count), seed) for count in counts])
 
 
-def at_random(features: LabelledArray, classes: int, damping: float) -> Decomposition:
-    real = by_affinity(features, classes, damping)
-    rng = np.random.default_rng(0)
+def at_random(features: LabelledArray, classes: int, damping: float, seed: int = 0) -> Decomposition:
+    real = by_affinity(features, classes, damping, seed)
+    rng = np.random.default_rng(seed)
     labels = real.labels.copy()
     for k in np.unique(features.labels):
         members = features.labels == k

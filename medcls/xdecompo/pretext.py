@@ -18,7 +18,7 @@ from ..training.fitting import Blueprint, LabelledArray, fit_classifier, learned
 from ..training.schedules import Schedule
 from .pool import Pool
 
-# %% ../../notebooks/13_pretext.ipynb #4c43ca4e
+# %% ../../notebooks/13_pretext.ipynb #17036835
 @dataclass(frozen=True)
 class Pretext:
     "The backbone after the pretext task, and its validation accuracy beside the majority rate, in per cent."
@@ -27,8 +27,9 @@ class Pretext:
     accuracy: float = np.nan
     majority: float = np.nan
     learned: bool = False
+    steps: int = 0  # up to the epoch that was kept
 
-# %% ../../notebooks/13_pretext.ipynb #9e0f82a3
+# %% ../../notebooks/13_pretext.ipynb #79ec309c
 def train_pretext(start: Backbone, pool: Pool, labels: Array, schedule: Schedule, seed: int = 0) -> Pretext:
     "Train every layer of `start` on a pseudo-label for each of the pool's images."
     clusters = [f"cluster {number}" for number in range(labels.max() + 1)]
@@ -39,7 +40,8 @@ def train_pretext(start: Backbone, pool: Pool, labels: Array, schedule: Schedule
     blueprint = Blueprint.on(start, clusters, Preprocessing(size=pool.rows.shape[-1]))
     trained = fit_classifier(blueprint, examples[pool.train], val, schedule, seed)
 
-    right = trained.history.val_accuracy.max()
+    [kept] = trained.history[trained.history.best].itertuples()
+    right = kept.val_accuracy
     majority = np.bincount(val.labels).max() / len(val)
     learned = beats_majority(round(right * len(val)), val.labels)
-    return Pretext(learned_backbone(trained), 100 * right, 100 * majority, learned)
+    return Pretext(learned_backbone(trained), 100 * right, 100 * majority, learned, kept.steps)

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['PRETEXT_SCHEDULE', 'TUNING_SCHEDULE', 'Start', 'XDecompoSettings', 'Clusters', 'Pretrained', 'PretrainedBackbones']
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #61b22915
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #6f2c4458
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class XDecompoSettings:
     damping: float = 0.85  # of affinity propagation
     schedule: Schedule = TUNING_SCHEDULE
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #b611ae85
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #df2119be
 Start = Literal["imagenet", "sae", "cae", "random"]
 
 
@@ -67,37 +67,49 @@ class Pretrained(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PretrainedBackbones:
-    "The backbone of each start, from the `unlabelled` files."
+    "The backbone of each start, from the `unlabelled` files. The `seed` decides every random step."
 
     settings: XDecompoSettings
     unlabelled: Sequence[Path] = ()
     preprocessing: Preprocessing | None = None  # of the labelled images, if it is not the paper's
+    seed: int = 0
     _known: dict[Start, Pretrained] = field(default_factory=dict, init=False, repr=False)
+    _reseeded: dict[int, "PretrainedBackbones"] = field(default_factory=dict, init=False, repr=False)
+
+    def __fingerprint__(self) -> list[Any]:
+        return [self.settings, list(self.unlabelled), self.preprocessing, self.seed]
+
+    def reseeded(self, seed: int) -> "PretrainedBackbones":
+        "The same, made afresh under another seed."
+        return self if seed == self.seed else self._reseeded.setdefault(seed, replace(self, seed=seed))
 
     @cached_property
     def pool(self) -> Pool:
         settings = self.settings
-        chosen = sample_positions(len(self.unlabelled), settings.pool_size, seed=0)
+        chosen = sample_positions(len(self.unlabelled), settings.pool_size, self.seed)
         if not len(chosen):
             raise InputError("The unlabelled pool has no images.")
         prepared = replace(self.preprocessing or Preprocessing(settings.size), size=settings.pretext_size)
         images = decode([self.unlabelled[position] for position in chosen], prepared)
-        return make_pool(images, settings.pool_size if settings.augment_pool else None, flips=prepared.flips)
+        return make_pool(
+            images, settings.pool_size if settings.augment_pool else None, self.seed, prepared.flips
+        )
 
     def clusters(self, kind: AutoencoderKind) -> Clusters:
         "The pool as an autoencoder sees it, and DBSCAN's clusters of that."
-        encoded = encode_pool(kind, self.pool, self.settings.autoencoder)
-        return Clusters(encoded, pseudo_labels(encoded.latents, AutoDBSCAN(self.settings.min_points)))
+        encoded = encode_pool(kind, self.pool, self.settings.autoencoder, self.seed)
+        dbscan = AutoDBSCAN(self.settings.min_points, random_state=self.seed)
+        return Clusters(encoded, pseudo_labels(encoded.latents, dbscan))
 
     def _pretext(self, start: Start) -> Pretext:
         imagenet = load_backbone(self.settings.backbone, self.settings.size, self.settings.weights)
         if start == "imagenet":
             return Pretext(imagenet, learned=True)
         if start == "random":
-            labels = np.random.default_rng(0).permutation(self.clusters("cae").dbscan.labels_)
+            labels = np.random.default_rng(self.seed).permutation(self.clusters("cae").dbscan.labels_)
         else:
             labels = self.clusters(start).dbscan.labels_
-        return train_pretext(imagenet, self.pool, labels, self.settings.pretext)
+        return train_pretext(imagenet, self.pool, labels, self.settings.pretext, self.seed)
 
     def __getitem__(self, start: Start) -> Pretrained:
         if start not in self._known:
