@@ -21,7 +21,7 @@ from ..models.hybrid import HYBRID_FROM_SCRATCH
 from ..training.fitting import Blueprint, Trained, fit_classifier, labelled_pixels
 from ..training.schedules import Schedule
 
-# %% ../../notebooks/library/breast/training.ipynb #8fe87abb
+# %% ../../notebooks/library/breast/training.ipynb #6792803e
 PAPER_SCHEDULE = Schedule(epochs=100, batch=64, lr=1e-3)  # it plans 120 epochs and stops at 100
 
 
@@ -34,7 +34,7 @@ class TransferSettings:
     passes: int = 10
     backbone: str = "resnet50.tv_in1k"
     weights: Path | None = None
-    imagenet_lr: float | None = None  # where the schedule's own would undo the pretraining
+    imagenet_schedule: Schedule | None = None  # where it is not the hybrid network's
     grid: Grid = TWELVE
     source_schedule: Schedule | None = None  # where it is not the target's
 

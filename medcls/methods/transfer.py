@@ -58,7 +58,7 @@ CONTROLS = {
     "ImageNet backbone, augmented": TransferPlan(augmented=True, imagenet=True),
 }
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #d77ba32e
+# %% ../../notebooks/22_transfer_experiments.ipynb #6c64d7df
 @dataclass(frozen=True, eq=False)
 class Transfer(Method):
     "One `plan` of the breast paper, with the manifests of all `sources` by name."
@@ -80,7 +80,7 @@ class Transfer(Method):
         passes = self.settings.passes if self.plan.augmented or self.plan.long else 1
         schedule = self.settings.schedule
         if self.plan.imagenet:
-            schedule = replace(schedule, lr=self.settings.imagenet_lr or schedule.lr)
+            schedule = self.settings.imagenet_schedule or schedule
         return PatchTraining(schedule, passes, self.plan.augmented)
 
     def pretrain(self, seed: int = 0) -> Trained:

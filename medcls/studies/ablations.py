@@ -146,7 +146,7 @@ def preference_sweep(task: Task) -> pd.DataFrame:
     section.figure("preference", plot, caption)
     return table
 
-# %% ../../notebooks/library/studies/ablations.ipynb #3c55fcc2
+# %% ../../notebooks/library/studies/ablations.ipynb #77f39a7f
 PERCENTS_LABELLED = (5, 10, 25, 50, 100)
 SMOKE_PERCENTS_LABELLED = (25, 100)
 
@@ -189,5 +189,6 @@ def label_efficiency(task: Task) -> None:
     )
     report_gains(section, "label_efficiency_gains", gains)
     section.finding(
-        f"XDecompo against the baseline, with 5% to 100% of the patients: {describe_comparisons(gains)}"
+        f"XDecompo against the baseline, with {percents[0]}% to 100% of the patients: "
+        f"{describe_comparisons(gains)}"
     )
