@@ -89,7 +89,8 @@ def finished_trainings(cache):
 def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fresh_cache):
     command, out = ["reproduce", "breast", "-p", "seeds", "1", "-p", "epochs", "1", "--out"], tmp_path / "run"
     for how, done in [(signal.SIGINT, 1), (signal.SIGKILL, 3)]:
-        run = spawn(*command, out)
+        # A background job inherits an ignored SIGINT.
+        run = spawn(*command, out, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         wait_until(lambda done=done: len(finished_trainings(fresh_cache)) >= done)
         kernels = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(how)

@@ -122,8 +122,8 @@ def test_every_dependency_is_known_to_matter_to_results_or_not_to():
     names = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
     plumbing = {"cyclopts", "filelock", "joblib", "platformdirs", "pydantic", "safetensors"}
     plumbing |= {"threadpoolctl", "tqdm", "ipykernel", "ipython", "jupyter-client", "papermill", "traitlets"}
-    plumbing |= {"openpyxl", "requests"}
-    presentation = {"cycler", "jinja2", "matplotlib", "seaborn"}
+    plumbing |= {"nbformat", "openpyxl", "requests"}
+    presentation = {"cycler", "jinja2", "matplotlib"}
     assert names - plumbing - presentation <= set(fingerprints.LIBRARIES)
 
 

@@ -74,7 +74,7 @@ BREAST_PROFILES = {
 BREAST_SEEDS = {"paper": 3, "cpu": 1, "thorough": 3, "smoke": 1}
 IDC_PROFILES = {"thorough": _scale_down(50, WHOLE, steps=300), "smoke": _for_phantoms(WHOLE)}
 
-# %% ../../notebooks/library/studies/breast_task.ipynb #5c551e68
+# %% ../../notebooks/library/studies/breast_task.ipynb #07fb310d
 IDC_PATCHES = 10_194
 FEW_PATIENTS = 16
 FEW_STEPS_SHARE = 1 / 3
@@ -106,7 +106,7 @@ def _idc_targets(study: Study, parameters: Parameters, sources: dict[str, pd.Dat
     study.differences += [
         Difference("second target", "none", f"IDC, {len(manifest):,} patches", "data"),
         *setting_differences(settings, BREAST_PROFILES["paper"], prefix="IDC: "),
-        *setting_differences(brief, settings, prefix="IDC with few patients, beside all: "),
+        Difference("IDC with few patients: examples in all", "none", str(epoch_size), "setting"),
     ]
     few = list(map(with_few_patients, runs))
     return [

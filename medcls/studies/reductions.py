@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..reporting.provenance import flatten_settings
 
-# %% ../../notebooks/library/studies/reductions.ipynb #be74dd36
+# %% ../../notebooks/library/studies/reductions.ipynb #ac0f6030
 class Difference(NamedTuple):
     setting: str
     paper: str
@@ -23,11 +23,13 @@ class Difference(NamedTuple):
 def setting_differences(ours: Any, paper: Any, prefix: str = "") -> list[Difference]:
     "Each setting in which `ours` differs from the paper's."
     published = flatten_settings(asdict(paper))
-    return [
-        Difference(prefix + name, str(published.get(name)), str(value), "setting")
-        for name, value in flatten_settings(asdict(ours)).items()
-        if value != published.get(name) and not name.endswith("weights")
-    ]
+    differences = []
+    for name, value in flatten_settings(asdict(ours)).items():
+        # A part that has a schedule of its own here follows the main one in the paper.
+        theirs = published.get(name, published.get(f"schedule.{name.partition('.')[2]}"))
+        if value != theirs and not name.endswith("weights"):
+            differences.append(Difference(prefix + name, str(theirs), str(value), "setting"))
+    return differences
 
 
 def data_differences(ours: Mapping[str, object], paper: Mapping[str, object]) -> list[Difference]:
