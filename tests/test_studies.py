@@ -142,7 +142,6 @@ def test_a_network_that_knows_no_more_than_colour_has_not_learned(tmp_path):
 
 
 def test_each_seed_has_its_own_source_network(tmp_path):
-    method = (
-        breast.breast_task(check_parameters("breast", {"out": tmp_path})).idc[0].method("microscopy first")
-    )
+    task = breast.breast_task(check_parameters("breast", {"out": tmp_path}))
+    method = task.idc[0].method("microscopy first")
     assert method.pretrain(0).weights.digest != method.pretrain(1).weights.digest
