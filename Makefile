@@ -1,5 +1,5 @@
 # Every target installs what it needs into .venv first.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test lint lab export
