@@ -12,7 +12,7 @@ test: export MALLOC_MMAP_MAX_ = 0
 test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 test: .venv/installed
 	MEDCLS_CACHE=$$(mktemp -d) && export MEDCLS_CACHE && trap 'rm -rf "$$MEDCLS_CACHE"' EXIT && \
-		OMP_NUM_THREADS=1 nbdev_test --n_workers 2
+		OMP_NUM_THREADS=1 python tests/run_notebooks.py --n_workers 2
 	OMP_NUM_THREADS=1 pytest -q -n 2
 
 lint: .venv/installed

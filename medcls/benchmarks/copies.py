@@ -19,7 +19,7 @@ from PIL import Image
 from ..compute.scanning import scan_files
 from ..data.images import read_image
 
-# %% ../../notebooks/library/benchmarks/copies.ipynb #a611911d
+# %% ../../notebooks/library/benchmarks/copies.ipynb #39054d9e
 MOST_DEGREES = 20
 LEAST_KEPT = 0.8  # of each side
 JPEG_QUALITY = 90
@@ -65,7 +65,7 @@ def copy_scores(originals: Sequence[Path], copies: int, seed: int) -> dict[str, 
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.jpg") for number in range(copies)]
         for path, source, change in zip(paths, sources, changes, strict=True):
-            CHANGES[change](Image.fromarray(read_image(originals[source])), rng).save(
+            CHANGES[change](Image.fromarray(read_image(originals[int(source)])), rng).save(
                 path, quality=JPEG_QUALITY
             )
         pictures = scan_files(pd.DataFrame({"path": [*originals, *paths], "patient": ""})).picture

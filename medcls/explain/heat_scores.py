@@ -64,7 +64,7 @@ def baseline_maps(n: int, side: int) -> dict[str, Tensor]:
     noise = torch.rand(n, side, side, generator=torch.Generator().manual_seed(0))
     return {"image centre": blob.expand(n, -1, -1), "random": noise}
 
-# %% ../../notebooks/library/explain/heat_scores.ipynb #7941b99b
+# %% ../../notebooks/library/explain/heat_scores.ipynb #a2826959
 KEPT_PERCENT = 80
 TIE_NOISE = 1e-4
 IMAGES_AT_ONCE = 16
@@ -83,7 +83,7 @@ def faithfulness(build: Callable[[], Classifier], images: LabelledArray, maps: T
     falls = []
     with seeded(0):
         for chunk in np.array_split(np.arange(len(images)), math.ceil(len(images) / IMAGES_AT_ONCE)):
-            heat = enlarge(maps[chunk], images.rows.shape[-1])
+            heat = enlarge(maps[chunk.tolist()], images.rows.shape[-1])
             heat += TIE_NOISE * torch.rand_like(heat)
             pixels = images.rows[chunk].load().contiguous().to(device()) / 255
             targets: list[Any] = [itemgetter(int(label)) for label in images.labels[chunk]]

@@ -49,7 +49,7 @@ from ..stats.metrics import positive_class
 from ..stats.predictions import correct, prediction_table, probability_matrix
 from ..training.fitting import score_rows
 
-# %% ../../notebooks/library/own/assessment.ipynb #e13b64d0
+# %% ../../notebooks/library/own/assessment.ipynb #412480ca
 MISTAKES_SHOWN = 6
 
 
@@ -78,11 +78,13 @@ def _report_mistakes(section: Section, table: pd.DataFrame, preprocessing: Prepr
         f"{row.label:.18}\ncalled {row.predicted:.18}\n{row.confidence:.0f}%" for row in wrong.itertuples()
     ]
     plot = gallery({"": [stored_picture(preprocessing, path) for path in wrong.path]}, titles, inches=2)
-    section.figure("mistakes", plot, "The most confident mistakes, as the model saw them.", pixels=True)
+    section.figure(
+        "mistakes", plot, "These are the most confident mistakes, as the model saw them.", pixels=True
+    )
     files = wrong[["path", "label", "predicted", "confidence"]]
-    section.table("mistakes", files, "The files of the most confident mistakes.", public=False)
+    section.table("mistakes", files, "These files are the most confident mistakes.", public=False)
 
-# %% ../../notebooks/library/own/assessment.ipynb #5e27a94c
+# %% ../../notebooks/library/own/assessment.ipynb #19107817
 class Assessment(NamedTuple):
     report: Report
     metrics: dict[str, Any]  # in per cent
@@ -113,7 +115,10 @@ def assess(
         report.finding(f"With {positive} as the `positive` class (%): {', '.join(rates)}.")
     report.findings += notes
     section.table(
-        "patients", patient_results(table), "Each patient's accuracy (%) and pooled call.", public=False
+        "patients",
+        patient_results(table),
+        "Each patient has an accuracy (%) and a pooled call.",
+        public=False,
     )
     report_confusion(section, tables)
     report_roc(section, tables)
@@ -132,7 +137,7 @@ def assess(
     }
     return Assessment(report, about | metrics, table)
 
-# %% ../../notebooks/library/own/assessment.ipynb #31c47e3d
+# %% ../../notebooks/library/own/assessment.ipynb #318991a9
 def assess_fit(
     trial: Trial, fitted: Fitted, data: UserData, notes: list[str], positive: str | None
 ) -> Assessment:
@@ -157,10 +162,12 @@ def assess_fit(
         positive,
     )
     section = Section(assessment.report, grouping)
-    section.table("split", data.split.counts(), "Images of each class.")
+    section.table("split", data.split.counts(), "Each part holds so many images of each class.")
     if len(fitted.trained.history):
         history = fitted.trained.history.assign(run="this model")
-        section.figure("learning", plot_learning(history, "run", x="steps"), "Training.")
+        section.figure(
+            "learning", plot_learning(history, "run", x="steps"), "The curves follow the training."
+        )
     return assessment
 
 # %% ../../notebooks/library/own/assessment.ipynb #e538cdd5

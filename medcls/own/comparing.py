@@ -73,7 +73,7 @@ def comparison_plans(methods: Sequence[str], settings: Mapping[str, Any]) -> dic
         plans[method] = options_from({**settings, **unused, "method": method})
     return plans
 
-# %% ../../notebooks/library/own/comparing.ipynb #e5c95a66
+# %% ../../notebooks/library/own/comparing.ipynb #c07494c6
 class Comparison(NamedTuple):
     report: Report
     predictions: pd.DataFrame
@@ -98,10 +98,14 @@ def _report_comparison(
         *pretraining_notes(predictions),
         summarise_problems(data.problems),
     ]
-    section.table("accuracy", levels, "Test accuracy (%), and the step budget of each method.")
+    section.table("accuracy", levels, "Each method has a test accuracy (%) and a budget of steps.")
     report_gains(section, "comparisons", gains)
     report_metrics(section, tables, positive=positive)
-    section.figure("accuracy", plot_intervals(levels, "accuracy", "method"), "Test accuracy.")
+    section.figure(
+        "accuracy",
+        plot_intervals(levels, "accuracy", "method"),
+        "Each method is scored on the same test images.",
+    )
     report_confusion(section, tables)
     return report
 

@@ -30,7 +30,7 @@ from medcls.xdecompo.pretraining import (
     XDecompoSettings,
 )
 
-# %% ../../notebooks/library/studies/profiles.ipynb #0b0afd4f
+# %% ../../notebooks/library/studies/profiles.ipynb #14064622
 BRAIN_PAPER = XDecompoSettings()
 CRC_PAPER = XDecompoSettings(
     pool_size=50_000,
@@ -53,7 +53,7 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
 
 
 def _for_phantoms(paper: XDecompoSettings, size: int, pretext_size: int) -> XDecompoSettings:
-    small = _scale_down(paper, epochs=6, size=size, pool_size=600, pretext_size=pretext_size, min_points=15)
+    small = _scale_down(paper, epochs=6, size=size, pool_size=300, pretext_size=pretext_size, min_points=8)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
@@ -67,7 +67,7 @@ BRAIN_PROFILES = {
     "paper": BRAIN_PAPER,
     "cpu": _scale_down(BRAIN_PAPER, epochs=15, size=160, pool_size=5_060, pretext_size=128, min_points=20),
     "thorough": _scale_down(BRAIN_PAPER, epochs=50, pool_size=5_060, pretext_size=128, min_points=20),
-    "smoke": _for_phantoms(BRAIN_PAPER, size=160, pretext_size=96),
+    "smoke": _for_phantoms(BRAIN_PAPER, size=128, pretext_size=64),
 }
 BRAIN_SEEDS = {"paper": 3, "cpu": 1, "thorough": 5, "smoke": 2}
 

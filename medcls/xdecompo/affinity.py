@@ -44,7 +44,7 @@ def _find_exemplars(
         except ConvergenceWarning:
             return None
 
-# %% ../../notebooks/14_affinity_propagation.ipynb #8c51c93d
+# %% ../../notebooks/14_affinity_propagation.ipynb #f616b0e2
 SMALLEST_SHARE = 0.05
 FEWEST_MEMBERS = 5
 
@@ -78,7 +78,7 @@ class AutoAffinityPropagation(ClusterMixin, BaseEstimator):
     def _is_usable(self, X: Array, centres: Array) -> bool:
         sizes = np.bincount(cosine_similarity(X, centres).argmax(1), minlength=len(centres))
         smallest = 1 if self.penalty else max(FEWEST_MEMBERS, SMALLEST_SHARE * len(X))
-        return sizes.min() >= smallest
+        return bool(sizes.min() >= smallest)
 
     def fit(self, X: Array, y: None = None) -> Self:
         "Cluster samples × features."

@@ -24,7 +24,7 @@ from ..compute.disk_arrays import DiskArray
 from ..data.arrays import Array, sample_positions
 from .reduction import ROWS_AT_ONCE, Reduction
 
-# %% ../../notebooks/12_dbscan.ipynb #0c34cf73
+# %% ../../notebooks/12_dbscan.ipynb #3105c3f5
 NOISE = -1
 SMALLEST_CLUSTER = 0.03  # of all points
 LARGEST_CLUSTER = 0.8  # of the clustered points
@@ -42,7 +42,7 @@ def _judge(labels: Array) -> dict[str, Any]:
     "What a clustering is worth. A score of 0 is unusable."
     sizes = np.bincount(labels[labels != NOISE])
     clustered = sizes.sum() / len(labels)
-    largest = sizes.max(initial=0) / max(sizes.sum(), 1)
+    largest = sizes.max(initial=0) / max(int(sizes.sum()), 1)
     usable = len(sizes) > 1 and largest <= LARGEST_CLUSTER and clustered >= FEWEST_CLUSTERED
     score = clustered * entropy(sizes) if usable else 0.0
     return {"clusters": len(sizes), "noise": 1 - clustered, "largest": largest, "score": score}
