@@ -5,10 +5,10 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python=3.14
   - pytorch>=2.11
   - torchvision
-  - scikit-learn>=1.8
+  - scikit-learn
   - pandas
   - matplotlib-base
   - h5py

@@ -122,7 +122,7 @@ def function_parts(function: FunctionType) -> list[Any]:
     reached = [_narrow(value, code.names) for value in (*enclosed, *imported, *defaults)]
     return [code.instructions, _pick(scope, code.names), *reached]
 
-# %% ../../notebooks/library/compute/definitions.ipynb #8c175cb1
+# %% ../../notebooks/library/compute/definitions.ipynb #7a8d81de
 def _member(value: Any) -> Any:
     if isinstance(value, property):
         return [value.fget, value.fset]
@@ -132,6 +132,8 @@ def _member(value: Any) -> Any:
 
 
 def _is_written(name: str, value: Any) -> bool:
+    if name.startswith("__annotate"):  # it encloses the whole class, with what Python caches there
+        return False
     if isinstance(value, FunctionType):
         return inspect.unwrap(value).__code__.co_filename != "<string>"
     return not name.startswith(("__", "_abc_"))

@@ -15,7 +15,7 @@ from .plots import PUBLISHED_MARKER
 from .style import COLOURS, REFERENCE, Plot, panels, styled
 from ..stats.claims import MARGIN
 
-# %% ../../notebooks/library/reporting/forest.ipynb #a0603568
+# %% ../../notebooks/library/reporting/forest.ipynb #266571e3
 LABEL_LETTERS = 46
 PUBLISHED_COLOUR = "#d55e00"
 
@@ -43,7 +43,9 @@ def plot_forest(claims: pd.DataFrame) -> Plot:
     labels = [textwrap.fill(text, LABEL_LETTERS) for text in claims.claim]
     ax.set(yticks=y, yticklabels=labels, ylim=(len(claims) - 0.5, -0.5), xlabel="gain (points)")
     verdicts = ax.secondary_yaxis("right")
-    verdicts.set_yticks(y, list(claims.verdict.fillna("")), fontweight="bold")
+    verdicts.set_yticks(
+        y, ["" if pd.isna(verdict) else verdict for verdict in claims.verdict], fontweight="bold"
+    )
     verdicts.spines["right"].set_visible(False)
     verdicts.tick_params(length=0)
     plot.legend(loc="outside upper center", ncols=4)
