@@ -54,7 +54,7 @@ def test_only_the_tuned_layers_change(experiment, depth):
     assert changed == set(last_layers[: DEPTHS.index(depth)])
 
 
-def test_test_images_influence_nothing(experiment, scans, tmp_path, fresh_cache):
+def test_test_images_influence_nothing(experiment, scans, tiny, tmp_path, fresh_cache):
     "With other test images and labels, and a cache of its own, every fitted number is the same."
 
     def fitted(folder, cache):
@@ -63,7 +63,9 @@ def test_test_images_influence_nothing(experiment, scans, tmp_path, fresh_cache)
             manifest = assign_groups(read_manifest(folder))
             if folder != scans:
                 manifest.loc[manifest.fold == 0, "label"] = "solid"
-            backbones = PretrainedBackbones(replace(SETTINGS, size=64), experiment.backbones.unlabelled)
+            backbones = PretrainedBackbones(
+                replace(SETTINGS, **tiny, size=64), experiment.backbones.unlabelled
+            )
             other = Experiment(backbones, split_by_patient(manifest, fold=0))
             variant = PAPER_VARIANTS["XDecompo"]
             tensors = other.trial(variant, "Conv5-1").fit().classifier().state_dict()

@@ -26,7 +26,7 @@ from .reductions import BREAST_DEVIATIONS, Difference, data_differences, setting
 from .study import Study, patient_folds, require_clean, with_parameters
 from ..training.schedules import BATCH, Schedule
 
-# %% ../../notebooks/library/studies/breast_task.ipynb #73075817
+# %% ../../notebooks/library/studies/breast_task.ipynb #ad36209b
 EPOCHS = 3  # only to draw the curves
 SOURCE_STEPS = 300
 IMAGENET_STEPS = 300
@@ -59,9 +59,9 @@ def _scale_down(size: int, grid: Grid, steps: int) -> TransferSettings:
 
 
 def _for_phantoms(grid: Grid) -> TransferSettings:
-    brief = replace(_cycle(steps=6, epochs=2), batch=16)
+    brief = replace(_cycle(steps=2, epochs=2), batch=8)
     return replace(
-        _scale_down(32, grid, steps=6), schedule=brief, source_schedule=brief, imagenet_schedule=brief
+        _scale_down(32, grid, steps=2), schedule=brief, source_schedule=brief, imagenet_schedule=brief
     )
 
 

@@ -40,11 +40,11 @@ def data_differences(ours: Mapping[str, object], paper: Mapping[str, object]) ->
         if value != paper[name]
     ]
 
-# %% ../../notebooks/library/studies/reductions.ipynb #498a69f5
+# %% ../../notebooks/library/studies/reductions.ipynb #c20b1f48
 XDECOMPO_DEVIATIONS = [
     Difference("DBSCAN's Eps", "read from the k-distance plot", "searched, with the number of components"),
     Difference("images that DBSCAN is fitted to", "all", "at most 3,000; the rest join the nearest cluster"),
-    Difference("DBSCAN's noise", "not stated", "joins the nearest cluster"),
+    Difference("DBSCAN's noise", "not stated", "may be nine tenths of the pool; joins the nearest cluster"),
     Difference("the pretext's validation images", "not stated", "share no original with its training images"),
     Difference("AP's preference", "not stated", "chosen by silhouette, on at most 500 images of a class"),
     Difference("images that are decomposed", "training and validation", "training only"),

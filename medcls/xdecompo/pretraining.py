@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRETEXT_SCHEDULE', 'TUNING_SCHEDULE', 'Start', 'XDecompoSettings', 'Clusters', 'Pretrained', 'PretrainedBackbones']
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #6f2c4458
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #f0d8cb8e
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,10 +23,10 @@ from ..training.schedules import Schedule
 from .autoencoders import AutoencoderKind, AutoencoderSettings, Encoded, encode_pool
 from .pool import Pool, make_pool
 from .pretext import Pretext, train_pretext
-from .pseudo_labels import AutoDBSCAN, pseudo_labels
+from .pseudo_labels import FEWEST_CLUSTERED, AutoDBSCAN, pseudo_labels
 from .tuning import Tuning
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #83ce8b33
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #c23a27c7
 PRETEXT_SCHEDULE = Schedule(epochs=50, batch=128, lr=1e-4, drop=0.9, drop_every=10, patience=5)
 TUNING_SCHEDULE = Schedule(
     epochs=50, batch=50, lr=1e-4, head_lr=0.01, weight_decay=1e-3, drop=0.95, drop_every=4
@@ -44,6 +44,7 @@ class XDecompoSettings:
     augment_pool: bool = True
     autoencoder: AutoencoderSettings = field(default_factory=AutoencoderSettings)
     min_points: int = 100  # DBSCAN's MinPts
+    min_clustered: float = FEWEST_CLUSTERED  # the share of the pool that DBSCAN must not call noise
     pretext_size: int = 224
     pretext: Schedule = PRETEXT_SCHEDULE
     features: Literal["alexnet", "backbone"] = "alexnet"  # what the classes are clustered on
@@ -51,7 +52,7 @@ class XDecompoSettings:
     damping: float = 0.85  # of affinity propagation
     schedule: Schedule = TUNING_SCHEDULE
 
-# %% ../../notebooks/library/xdecompo/pretraining.ipynb #df2119be
+# %% ../../notebooks/library/xdecompo/pretraining.ipynb #9dfc0ba9
 Start = Literal["imagenet", "sae", "cae", "random"]
 
 
@@ -98,7 +99,9 @@ class PretrainedBackbones:
     def clusters(self, kind: AutoencoderKind) -> Clusters:
         "The pool as an autoencoder sees it, and DBSCAN's clusters of that."
         encoded = encode_pool(kind, self.pool, self.settings.autoencoder, self.seed)
-        dbscan = AutoDBSCAN(self.settings.min_points, random_state=self.seed)
+        dbscan = AutoDBSCAN(
+            self.settings.min_points, random_state=self.seed, min_clustered=self.settings.min_clustered
+        )
         return Clusters(encoded, pseudo_labels(encoded.latents, dbscan))
 
     def _pretext(self, start: Start) -> Pretext:

@@ -24,7 +24,7 @@ from ..compute.disk_arrays import DiskArray
 from ..data.arrays import Array, sample_positions
 from .reduction import ROWS_AT_ONCE, Reduction
 
-# %% ../../notebooks/12_dbscan.ipynb #3105c3f5
+# %% ../../notebooks/12_dbscan.ipynb #d5a9bfb0
 NOISE = -1
 SMALLEST_CLUSTER = 0.03  # of all points
 LARGEST_CLUSTER = 0.8  # of the clustered points
@@ -38,12 +38,12 @@ def _drop_small_clusters(labels: Array) -> Array:
     return np.where(np.isin(labels, large), np.searchsorted(large, labels), NOISE)
 
 
-def _judge(labels: Array) -> dict[str, Any]:
+def _judge(labels: Array, min_clustered: float = FEWEST_CLUSTERED) -> dict[str, Any]:
     "What a clustering is worth. A score of 0 is unusable."
     sizes = np.bincount(labels[labels != NOISE])
     clustered = sizes.sum() / len(labels)
     largest = sizes.max(initial=0) / max(int(sizes.sum()), 1)
-    usable = len(sizes) > 1 and largest <= LARGEST_CLUSTER and clustered >= FEWEST_CLUSTERED
+    usable = len(sizes) > 1 and largest <= LARGEST_CLUSTER and clustered >= min_clustered
     score = clustered * entropy(sizes) if usable else 0.0
     return {"clusters": len(sizes), "noise": 1 - clustered, "largest": largest, "score": score}
 
@@ -53,7 +53,7 @@ def knee(curve: Array) -> float:
     chord = np.linspace(curve[0], curve[-1], len(curve))
     return float(curve[np.argmax(chord - curve)])
 
-# %% ../../notebooks/12_dbscan.ipynb #a5e5f729
+# %% ../../notebooks/12_dbscan.ipynb #adadc70e
 DIMENSIONS = (2, 3, 4, 8, 16)
 COARSE_PERCENTILES = range(10, 91, 10)  # of the k-distance curve
 FINE_PERCENTILES = range(10, 91, 5)
@@ -66,7 +66,7 @@ class Sweep(NamedTuple):
     k_distances: dict[int, Array]  # the curve in each number of dimensions
 
 
-def _sweep(points: Array, min_samples: int, percentiles: Iterable[int]) -> Sweep:
+def _sweep(points: Array, min_samples: int, percentiles: Iterable[int], min_clustered: float) -> Sweep:
     available = points.shape[1]
     rows = []
     labelings = []
@@ -80,22 +80,28 @@ def _sweep(points: Array, min_samples: int, percentiles: Iterable[int]) -> Sweep
         for place_on_curve, eps in candidates.items():
             dbscan = DBSCAN(max(eps, SMALLEST_EPS), min_samples=min_samples, metric="precomputed")
             labels = _drop_small_clusters(dbscan.fit_predict(distances))
-            rows.append({"dimensions": dimensions, "at": place_on_curve, "eps": eps, **_judge(labels)})
+            rows.append(
+                {"dimensions": dimensions, "at": place_on_curve, "eps": eps, **_judge(labels, min_clustered)}
+            )
             labelings.append(labels)
     return Sweep(pd.DataFrame(rows), labelings, curves)
 
 
-def _search(points: Array, min_samples: int) -> Sweep:
-    coarse = _sweep(points, min_samples, COARSE_PERCENTILES)
-    return coarse if coarse.table.score.any() else _sweep(points, min_samples, FINE_PERCENTILES)
+def _search(points: Array, min_samples: int, min_clustered: float) -> Sweep:
+    coarse = _sweep(points, min_samples, COARSE_PERCENTILES, min_clustered)
+    return (
+        coarse if coarse.table.score.any() else _sweep(points, min_samples, FINE_PERCENTILES, min_clustered)
+    )
 
-# %% ../../notebooks/12_dbscan.ipynb #f87f2ead
+# %% ../../notebooks/12_dbscan.ipynb #4c0e7871
 MOST_COMPONENTS = 100
 FEWEST_MIN_SAMPLES = 5
 
 
 class AutoDBSCAN(ClusterMixin, BaseEstimator):
     """DBSCAN (Ester et al., 1996) with Eps and the number of principal components chosen from the data.
+
+    A clustering is usable only if the share `min_clustered` of the samples is not noise.
 
     Attributes:
         labels_: The cluster of each sample, or −1 for all if no clustering is usable.
@@ -104,10 +110,17 @@ class AutoDBSCAN(ClusterMixin, BaseEstimator):
         k_distances_: The k-distance curve in each number of dimensions.
     """
 
-    def __init__(self, min_samples: int = 100, max_samples: int = 3000, random_state: int = 0) -> None:
+    def __init__(
+        self,
+        min_samples: int = 100,
+        max_samples: int = 3000,
+        random_state: int = 0,
+        min_clustered: float = FEWEST_CLUSTERED,
+    ) -> None:
         self.min_samples = min_samples
         self.max_samples = max_samples
         self.random_state = random_state
+        self.min_clustered = min_clustered
 
     def fit(self, X: Array, y: None = None) -> Self:
         "Cluster samples × features."
@@ -118,7 +131,7 @@ class AutoDBSCAN(ClusterMixin, BaseEstimator):
 
         in_proportion = round(self.min_samples * len(sample) / len(X))
         self.min_samples_ = min(len(sample), max(FEWEST_MIN_SAMPLES, in_proportion))
-        sweep = _search(points, self.min_samples_)
+        sweep = _search(points, self.min_samples_, self.min_clustered)
         best = sweep.table.score.idxmax()
         self.sweep_ = sweep.table
         self.k_distances_ = sweep.k_distances
@@ -149,15 +162,17 @@ def pseudo_labels(latents: DiskArray, clusterer: AutoDBSCAN) -> AutoDBSCAN:
     fitted.labels_ = np.concatenate([fitted.predict(chunk.load().numpy()) for chunk in chunks])
     return fitted
 
-# %% ../../notebooks/12_dbscan.ipynb #21a4a3b0
+# %% ../../notebooks/12_dbscan.ipynb #d1af4ab8
 NULL_DRAWS = 10
 
 
 @stage
-def null_scores(spread: Array, n: int, min_samples: int) -> Array:
+def null_scores(spread: Array, n: int, min_samples: int, min_clustered: float) -> Array:
     "The search's best score on several Gaussian clouds of `n` points, with this `spread` on each axis."
     clouds = np.random.default_rng(0).normal(scale=spread, size=(NULL_DRAWS, n, len(spread)))
-    return np.array([_search(cloud.astype(np.float32), min_samples).table.score.max() for cloud in clouds])
+    return np.array(
+        [_search(cloud.astype(np.float32), min_samples, min_clustered).table.score.max() for cloud in clouds]
+    )
 
 
 def gaussian_null(fitted: AutoDBSCAN) -> float:
@@ -165,4 +180,5 @@ def gaussian_null(fitted: AutoDBSCAN) -> float:
     reduction = fitted.reduction_
     variances = np.diff(reduction.variance_, prepend=0)[: len(reduction.components_)]
     n = len(fitted.k_distances_[fitted.best_.dimensions])
-    return float(np.mean(null_scores(np.sqrt(variances), n, fitted.min_samples_) >= fitted.best_.score))
+    scores = null_scores(np.sqrt(variances), n, fitted.min_samples_, fitted.min_clustered)
+    return float(np.mean(scores >= fitted.best_.score))
