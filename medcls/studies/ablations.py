@@ -7,7 +7,7 @@ __all__ = ['STARTS', 'ABLATIONS', 'CONTRASTS', 'SWEPT_PENALTIES', 'SMOKE_PENALTI
            'SMOKE_PERCENTS_LABELLED', 'Contrast', 'ingredients', 'table_9', 'preference_sweep', 'with_fewer_labels',
            'label_efficiency']
 
-# %% ../../notebooks/library/studies/ablations.ipynb #ece3bd6f
+# %% ../../notebooks/library/studies/ablations.ipynb #62d8eb7f
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -28,7 +28,7 @@ from .tasks import Experiment, Task
 from ..xdecompo.affinity import PENALTIES
 from ..xdecompo.decomposition import at_random, by_affinity
 from ..xdecompo.pretraining import Start
-from ..xdecompo.tuning import DEEPEST, DEPTHS, SHALLOWEST
+from ..xdecompo.tuning import DEPTHS, SHALLOWEST
 
 # %% ../../notebooks/library/studies/ablations.ipynb #4f9a2314
 STARTS: dict[str, Start] = {"ImageNet": "imagenet", "SAE": "sae", "CAE": "cae"}
@@ -93,12 +93,12 @@ def ingredients(task: Task) -> pd.DataFrame:
     section.finding(f"Changing one ingredient at a time: {describe_comparisons(rows)}")
     return rows
 
-# %% ../../notebooks/library/studies/ablations.ipynb #34c3a8f5
+# %% ../../notebooks/library/studies/ablations.ipynb #6ec6f95d
 def table_9(task: Task) -> None:
     section = task.section("image")
     variants = {name: ABLATIONS[name] for name in ("SAE + AP", "SAE + k-means, AP's counts")}
     rows = []
-    for depth in (SHALLOWEST, DEEPEST) if task.study.smoke else DEPTHS:
+    for depth in DEPTHS if task.study.profile in ("thorough", "paper") else [SHALLOWEST]:
         tables = task.predictions(f"table 9 {depth}", variants, [task.by_image], depth)
         for name, table in tables.items():
             rows.append(
@@ -108,16 +108,18 @@ def table_9(task: Task) -> None:
         f"4S-DT is given AP's decomposition, in both readings of that. All are in per cent. {MACRO_AVERAGES}"
     )
     section.table("table_9", pd.DataFrame(rows), caption)
-    report_confusion(
-        section, tables, f", at depth {DEEPEST} (the paper's Figure 12)", name="table_9_confusion"
-    )
+    report_confusion(section, tables, f", at depth {depth} (the paper's Figure 12)", name="table_9_confusion")
 
-    with_two = task.predictions(f"depth {DEEPEST}", PAPER_VARIANTS, [task.by_image], DEEPEST)["4S-DT"]
-    published = task.published.gain("Table 9", "4S-DT", DEEPEST)
+    with_two = task.predictions(f"depth {depth}", PAPER_VARIANTS, [task.by_image], depth)["4S-DT"]
+    published = task.published.gain("Table 9", "4S-DT", depth)
     if published > 0:
-        task.claim_gain("4S-DT does better with AP (Table 9)", tables["SAE + AP"], with_two, published)
+        task.claim_gain(
+            f"4S-DT does better with AP at depth {depth}", tables["SAE + AP"], with_two, published
+        )
     else:
-        task.claim_gain("4S-DT does worse with AP (Table 9)", with_two, tables["SAE + AP"], -published)
+        task.claim_gain(
+            f"4S-DT does worse with AP at depth {depth}", with_two, tables["SAE + AP"], -published
+        )
 
 # %% ../../notebooks/library/studies/ablations.ipynb #b71cc196
 SWEPT_PENALTIES = (*PENALTIES, 0.005)  # one step past those that the automatic choice tries
