@@ -76,7 +76,7 @@ def is_sealed(entry: Path) -> bool:
     try:
         seal = json.loads((entry / SEAL).read_text())
         return all((entry / name).stat().st_size == size for name, size in seal["sizes"].items())
-    except (FileNotFoundError, json.JSONDecodeError):
+    except FileNotFoundError, json.JSONDecodeError:
         return False
 
 # %% ../../notebooks/library/compute/entries.ipynb #3ad81dc5

@@ -82,7 +82,7 @@ def _pickled_parts(value: Any) -> Sequence[Any] | None:
     reduce = copyreg.dispatch_table.get(type(value))
     try:
         reduced = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    except (TypeError, pickle.PicklingError):
+    except TypeError, pickle.PicklingError:
         return None
     if isinstance(reduced, str):
         return [reduced]

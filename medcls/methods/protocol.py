@@ -92,7 +92,7 @@ class Method(ABC):
         "Learn from the manifest rows `train`, with `val` to choose an epoch."
 
     @classmethod
-    def for_data(cls, options: Options, images: pd.DataFrame, extra: pd.DataFrame | None = None) -> "Method":
+    def for_data(cls, options: Options, images: pd.DataFrame, extra: pd.DataFrame | None = None) -> Method:
         "The method for these scanned `images`. `extra` is the user's pool or source, if it takes one."
         return cls(options.preprocessing(images))
 

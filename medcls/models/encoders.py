@@ -29,7 +29,7 @@ ENCODERS = {
 }
 
 
-def encoder_class(kind: str) -> "type[Encoder]":
+def encoder_class(kind: str) -> type[Encoder]:
     "The class of a kind of encoder. Its module is imported only now."
     if kind not in ENCODERS:
         raise InputError(f"This medcls has no encoder of the kind {kind!r}.")

@@ -71,7 +71,7 @@ class Origin(NamedTuple):
     weights: bytes  # their digest
 
     @classmethod
-    def of(cls, folder: Path) -> "Origin":
+    def of(cls, folder: Path) -> Origin:
         return cls(folder.absolute(), file_digest(current_file(folder, WEIGHTS_FILE)))
 
 

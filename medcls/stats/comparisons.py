@@ -45,7 +45,7 @@ class Gain(NamedTuple):
     error: Error  # of the gain as a share
 
     @classmethod
-    def of(cls, difference: float, error: Error) -> "Gain":
+    def of(cls, difference: float, error: Error) -> Gain:
         "From a `difference` between −1 and 1."
         return cls(*student_interval(difference, error).in_percent(), error.p(difference), error)
 

@@ -27,7 +27,7 @@ class Interval(NamedTuple):
     low: float
     high: float
 
-    def in_percent(self) -> "Interval":
+    def in_percent(self) -> Interval:
         return Interval(*(100 * number for number in self))
 
     def columns(self, name: str) -> dict[str, float]:
@@ -96,7 +96,7 @@ class Error(NamedTuple):
     variance: float
     freedom: float
 
-    def plus(self, other: "Error") -> "Error":
+    def plus(self, other: Error) -> Error:
         if not other.variance:
             return self
         variance = self.variance + other.variance

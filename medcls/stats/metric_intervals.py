@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     groups: Array  # n group numbers
 
     @classmethod
-    def of(cls, table: pd.DataFrame) -> "Sample":
+    def of(cls, table: pd.DataFrame) -> Sample:
         return cls(class_numbers(table), probability_matrix(table), group_numbers(table.group))
 
 

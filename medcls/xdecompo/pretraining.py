@@ -75,12 +75,12 @@ class PretrainedBackbones:
     preprocessing: Preprocessing | None = None  # of the labelled images, if it is not the paper's
     seed: int = 0
     _known: dict[Start, Pretrained] = field(default_factory=dict, init=False, repr=False)
-    _reseeded: dict[int, "PretrainedBackbones"] = field(default_factory=dict, init=False, repr=False)
+    _reseeded: dict[int, PretrainedBackbones] = field(default_factory=dict, init=False, repr=False)
 
     def __fingerprint__(self) -> list[Any]:
         return [self.settings, list(self.unlabelled), self.preprocessing, self.seed]
 
-    def reseeded(self, seed: int) -> "PretrainedBackbones":
+    def reseeded(self, seed: int) -> PretrainedBackbones:
         "The same, made afresh under another seed."
         return self if seed == self.seed else self._reseeded.setdefault(seed, replace(self, seed=seed))
 
