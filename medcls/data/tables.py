@@ -94,7 +94,7 @@ def _fill_rows(layout: Layout, table: pd.DataFrame, roles: Roles, locator: Locat
     splits = rows.get(
         "split", [split_within(layout.source.stem) or split_of(locator.folder.name)] * len(rows)
     )
-    found = pd.Series(map(narrow, locator.locate(list(cells)), splits), table.index)
+    found = pd.Series(map(narrow, locator.locate(list(cells)), splits, strict=True), table.index)
     rows.insert(
         0, "path", [(files or [locator.folder / cell])[0] for files, cell in zip(found, cells, strict=True)]
     )
