@@ -85,7 +85,7 @@ def test_a_seed_reaches_every_stage(manifest, tiny):
     assert all(first != second for first, second in zip(stages(0), stages(1), strict=True))
 
 
-def test_a_stored_table_follows_its_images(scans, tiny, tmp_path):
+def test_a_stored_table_follows_its_images(scans, tiny, tmp_path, fresh_cache):
     def predictions(data):
         given = {"profile": "cpu", "data": data, "out": tmp_path / "out", "size": 32, "epochs": 1, **tiny}
         task = brain_task(check_parameters("brain", given))
@@ -96,6 +96,7 @@ def test_a_stored_table_follows_its_images(scans, tiny, tmp_path):
         shutil.copytree(scans, tmp_path / "here" / name)
     before = predictions(tmp_path / "here")
     moved = predictions((tmp_path / "here").rename(tmp_path / "there"))
+    assert len(list(fresh_cache.glob("stored_table/*/seal.json"))) == 1
     assert moved.drop(columns="path").equals(before.drop(columns="path"))
     assert all(path.startswith(str(tmp_path / "there")) for path in moved.path)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIME_LIMIT_MINUTES', 'SLURM_TASKS', 'Done', 'Share', 'Executor']
 
-# %% ../../notebooks/library/compute/jobs.ipynb #59975c5e
+# %% ../../notebooks/library/compute/jobs.ipynb #d7131f88
 import os
 import shlex
 import shutil
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .definitions import bookkeeping
 from .devices import device, precision
 from .entries import SECONDS_BY_ENTRY, begin_entry, cache_folder
 from .eviction import hold
@@ -27,7 +28,7 @@ from .slurm import outside_this_job, task_request, wait_for_tasks
 from .threads import allocated_cores
 from ..data.files import InputError
 
-# %% ../../notebooks/library/compute/jobs.ipynb #4d1ca7aa
+# %% ../../notebooks/library/compute/jobs.ipynb #e288dd03
 def _machine() -> str:
     return f"{device().type} in {precision()}"
 
@@ -48,6 +49,7 @@ class Share:
     machine: str
     device: str | None = None
 
+    @bookkeeping
     def __call__(self) -> Done:
         if self.device:
             os.environ["MEDCLS_DEVICE"] = self.device
@@ -110,7 +112,7 @@ def _start_on_slurm(shares: Sequence[Share], logs: Path) -> list[Any]:
         except RuntimeError as error:  # submitit's FailedJobError, with what sbatch said
             raise InputError(f"Slurm refused the jobs: {error}") from error
 
-# %% ../../notebooks/library/compute/jobs.ipynb #bf6c9b82
+# %% ../../notebooks/library/compute/jobs.ipynb #ffa0a425
 SLURM_TASKS = 16  # unless `workers` says otherwise
 
 
@@ -136,6 +138,7 @@ class Executor:
     def is_parallel(self) -> bool:
         return bool(self.workers or self.slurm)
 
+    @bookkeeping
     def _run_shares(self, shares: Sequence[Share]) -> list[list[Any]]:
         logs = cache_folder() / "jobs" / uuid.uuid4().hex
         hold(logs, owner=shares[0])
