@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import submitit
 import torch
 
-from medcls.compute import jobs, slurm
+from medcls.compute import jobs, slurm, workers
 from medcls.compute.cache import stage
 from medcls.compute.entries import SECONDS_BY_ENTRY
 from medcls.compute.jobs import Executor
@@ -31,11 +32,12 @@ def test_workers_give_the_serial_results_and_survive_a_failure(manifest, tiny, t
     monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "serial"))
     serial = Executor().run(calls())
     monkeypatch.setenv("MEDCLS_CACHE", str(tmp_path / "spread"))
-    with pytest.raises(InputError, match=r"(?s)1 call\(s\) failed.*log: .*ValueError"):
-        Executor(workers=2).run([partial(math.sqrt, -1), *calls()])
+    executor = Executor(workers=2)
+    with pytest.raises(InputError, match=r"(?s)1 call\(s\) failed.*ValueError"):
+        executor.run([partial(math.sqrt, -1), *calls()])
     assert len(list(tmp_path.glob("spread/training/*/value.pickle"))) == 3
     SECONDS_BY_ENTRY.clear()
-    spread = Executor(workers=2).run(calls())
+    spread = executor.run(calls())
     assert all(a.equals(b) for a, b in zip(serial, spread, strict=True))
     assert SECONDS_BY_ENTRY
 
@@ -48,26 +50,32 @@ def test_a_pre_empted_job_starts_again_and_keeps_its_finished_stages(tmp_path, f
             signal.raise_signal(signal.SIGUSR2)  # what Slurm sends
         return value, os.getpid()
 
-    [(first, second)] = Executor(workers=1).run([work])
+    job = submitit.LocalExecutor(tmp_path / "logs").submit(jobs.Share([work], jobs._machine()))
+    [(first, second)] = job.result().results
     assert first != second
 
 
-@pytest.mark.parametrize("cards", ["2,3", None])
-def test_a_worker_sees_its_parents_gpus(cards, fresh_cache, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if cards:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
-    assert Executor(workers=1).run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")]) == [cards]
+def test_a_worker_stays_for_the_next_batch_and_is_replaced_if_it_dies():
+    local = workers.LocalWorkers(1)
+    first = local.run([os.getpid])
+    assert local.run([os.getpid]) == first
+    with pytest.raises(InputError, match="A worker died"):
+        local.run([partial(signal.raise_signal, signal.SIGKILL)])
+    assert local.run([os.getpid]) != first
 
 
-def test_workers_are_dealt_over_the_cards_and_share_the_cores(tmp_path, monkeypatch):
+def test_a_worker_sees_its_parents_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    assert workers.LocalWorkers(1).run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")]) == ["2,3"]
+
+
+def test_workers_are_dealt_over_the_cards_and_share_the_cores(monkeypatch):
     monkeypatch.setenv("MEDCLS_DEVICE", "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(jobs, "allocated_cores", lambda: 12)
-    monkeypatch.setattr("submitit.LocalExecutor.submit_array", lambda executor, shares: executor.python)
-    shares = [jobs.Share([], "") for _ in range(3)]
-    assert "OMP_NUM_THREADS=4" in jobs._start_locally(shares, tmp_path)
-    assert [share.device for share in shares] == ["cuda:0", "cuda:1", "cuda:0"]
+    monkeypatch.setattr(workers, "allocated_cores", lambda: 12)
+    variables = [workers.worker_variables(number, of=3) for number in range(3)]
+    assert [each["OMP_NUM_THREADS"] for each in variables] == ["4"] * 3
+    assert [each["MEDCLS_DEVICE"] for each in variables] == ["cuda:0", "cuda:1", "cuda:0"]
 
 
 def test_threads_follow_the_allocation(monkeypatch):

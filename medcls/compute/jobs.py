@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['TIME_LIMIT_MINUTES', 'SLURM_TASKS', 'Done', 'Share', 'Executor']
 
-# %% ../../notebooks/library/compute/jobs.ipynb #d7131f88
-import os
+# %% ../../notebooks/library/compute/jobs.ipynb #a2327e32
 import shlex
 import shutil
 import sys
@@ -14,6 +13,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +25,10 @@ from .devices import device, precision
 from .entries import SECONDS_BY_ENTRY, begin_entry, cache_folder
 from .eviction import hold
 from .slurm import outside_this_job, task_request, wait_for_tasks
-from .threads import allocated_cores
+from .workers import LocalWorkers
 from ..data.files import InputError
 
-# %% ../../notebooks/library/compute/jobs.ipynb #e288dd03
+# %% ../../notebooks/library/compute/jobs.ipynb #4034956d
 def _machine() -> str:
     return f"{device().type} in {precision()}"
 
@@ -43,16 +43,13 @@ class Done(NamedTuple):
 
 @dataclass
 class Share:
-    "The calls of one worker, the kind of machine that they are for, and its device there."
+    "The calls of one worker, and the kind of machine that they are for."
 
     calls: Sequence[Callable[[], Any]]
     machine: str
-    device: str | None = None
 
     @bookkeeping
     def __call__(self) -> Done:
-        if self.device:
-            os.environ["MEDCLS_DEVICE"] = self.device
         if _machine() != self.machine:
             return Done([], [f"The run started on {self.machine}, but this job is on {_machine()}."], {})
         results = []
@@ -64,6 +61,7 @@ class Share:
                 failures.append(str(error))
             except Exception:
                 failures.append(traceback.format_exc(limit=-3))
+        torch.cuda.empty_cache()  # a local worker now waits, and others share its card
         return Done(results, failures, SECONDS_BY_ENTRY)
 
     def checkpoint(self) -> Any:
@@ -72,7 +70,7 @@ class Share:
 
         return DelayedSubmission(self)
 
-# %% ../../notebooks/library/compute/jobs.ipynb #43a7328e
+# %% ../../notebooks/library/compute/jobs.ipynb #5d70277e
 TIME_LIMIT_MINUTES = 24 * 60
 
 
@@ -81,21 +79,6 @@ def _python_with(variables: Mapping[str, str | None]) -> str:
     unset = [word for name, value in variables.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in variables.items() if value is not None]
     return shlex.join(["env", *unset, *assigned, f"MEDCLS_CACHE={cache_folder()}", sys.executable])
-
-
-def _start_locally(shares: Sequence[Share], logs: Path) -> list[Any]:
-    from submitit import LocalExecutor
-
-    if device().type == "cuda" and device().index is None:
-        for number, share in enumerate(shares):
-            share.device = f"cuda:{number % torch.cuda.device_count()}"
-    variables = {
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"),
-        "OMP_NUM_THREADS": str(max(1, allocated_cores() // len(shares))),
-    }
-    executor = LocalExecutor(logs, python=_python_with(variables))
-    executor.update_parameters(timeout_min=TIME_LIMIT_MINUTES)
-    return executor.submit_array(shares)
 
 
 def _start_on_slurm(shares: Sequence[Share], logs: Path) -> list[Any]:
@@ -112,13 +95,29 @@ def _start_on_slurm(shares: Sequence[Share], logs: Path) -> list[Any]:
         except RuntimeError as error:  # submitit's FailedJobError, with what sbatch said
             raise InputError(f"Slurm refused the jobs: {error}") from error
 
-# %% ../../notebooks/library/compute/jobs.ipynb #ffa0a425
-SLURM_TASKS = 16  # unless `workers` says otherwise
-
-
+# %% ../../notebooks/library/compute/jobs.ipynb #df272016
 def _collect(job: Any, why_lost: str | None) -> Done:
     error = why_lost or job.exception()
-    return Done([], [str(error)], {}) if error else job.result()
+    done = Done([], [str(error)], {}) if error else job.result()
+    where = f"Job {job.job_id} failed (log: {job.paths.stderr}):"
+    return done._replace(failures=[f"{where}\n{text}" for text in done.failures])
+
+
+def _run_on_slurm(shares: Sequence[Share]) -> list[Done]:
+    logs = cache_folder() / "jobs" / uuid.uuid4().hex
+    hold(logs, owner=shares[0])
+    begin_entry(logs)
+    jobs = _start_on_slurm(shares, logs)
+    try:
+        lost = wait_for_tasks({job.job_id: job.paths.result_pickle for job in jobs})
+        return [_collect(job, lost.get(job.job_id)) for job in jobs]
+    finally:
+        for job in jobs:
+            if not job.paths.result_pickle.exists():
+                job.cancel(check=False)
+
+# %% ../../notebooks/library/compute/jobs.ipynb #c265a5e5
+SLURM_TASKS = 16  # unless `workers` says otherwise
 
 
 @dataclass(frozen=True)
@@ -131,34 +130,24 @@ class Executor:
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:
             raise InputError(f"`workers` is 1 or more, not {self.workers}.")
-        if self.is_parallel and not find_spec("submitit"):
-            raise InputError("Jobs need submitit: `pip install submitit`.")
+        if self.slurm and not find_spec("submitit"):
+            raise InputError("Slurm jobs need submitit: `pip install submitit`.")
 
     @property
     def is_parallel(self) -> bool:
         return bool(self.workers or self.slurm)
 
+    @cached_property
+    @bookkeeping
+    def _local(self) -> LocalWorkers:
+        return LocalWorkers(self.workers or 1)
+
     @bookkeeping
     def _run_shares(self, shares: Sequence[Share]) -> list[list[Any]]:
-        logs = cache_folder() / "jobs" / uuid.uuid4().hex
-        hold(logs, owner=shares[0])
-        begin_entry(logs)
-        jobs = (_start_on_slurm if self.slurm else _start_locally)(shares, logs)
-        try:
-            lost = wait_for_tasks({job.job_id: job.paths.result_pickle for job in jobs}) if self.slurm else {}
-            done = [_collect(job, lost.get(job.job_id)) for job in jobs]
-        finally:
-            for job in jobs:
-                if not job.paths.result_pickle.exists():
-                    job.cancel(check=False)
-
-        failures = []
-        for job, share in zip(jobs, done, strict=True):
+        done = _run_on_slurm(shares) if self.slurm else self._local.run(shares)
+        for share in done:
             SECONDS_BY_ENTRY.update(share.seconds_by_entry)
-            failures += [
-                f"Job {job.job_id} failed (log: {job.paths.stderr}):\n{text}" for text in share.failures
-            ]
-        if failures:
+        if failures := [text for share in done for text in share.failures]:
             raise InputError(f"{len(failures)} call(s) failed; the others' work is cached. {failures[0]}")
         return [share.results for share in done]
 

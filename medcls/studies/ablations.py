@@ -93,7 +93,7 @@ def ingredients(task: Task) -> pd.DataFrame:
     section.finding(f"Changing one ingredient at a time: {describe_comparisons(rows)}")
     return rows
 
-# %% ../../notebooks/library/studies/ablations.ipynb #6ec6f95d
+# %% ../../notebooks/library/studies/ablations.ipynb #f09095dc
 def table_9(task: Task) -> None:
     section = task.section("image")
     variants = {name: ABLATIONS[name] for name in ("SAE + AP", "SAE + k-means, AP's counts")}
@@ -112,16 +112,11 @@ def table_9(task: Task) -> None:
 
     with_two = task.predictions(f"depth {depth}", PAPER_VARIANTS, [task.by_image], depth)["4S-DT"]
     published = task.published.gain("Table 9", "4S-DT", depth)
-    if published > 0:
-        task.claim_gain(
-            f"4S-DT does better with AP at depth {depth}", tables["SAE + AP"], with_two, published
-        )
-    else:
-        task.claim_gain(
-            f"4S-DT does worse with AP at depth {depth}", with_two, tables["SAE + AP"], -published
-        )
+    with_ap = tables["SAE + AP"]
+    word, first, second = ("better", with_ap, with_two) if published > 0 else ("worse", with_two, with_ap)
+    task.claim_gain(f"4S-DT does {word} with AP at depth {depth}", first, second, abs(published))
 
-# %% ../../notebooks/library/studies/ablations.ipynb #b71cc196
+# %% ../../notebooks/library/studies/ablations.ipynb #21687878
 SWEPT_PENALTIES = (*PENALTIES, 0.005)  # one step past those that the automatic choice tries
 SMOKE_PENALTIES = (0.32, 0.01)
 
@@ -143,7 +138,7 @@ def preference_sweep(task: Task) -> pd.DataFrame:
         "The sub-classes are counted in the first fold."
     )
     section.table("preference", table, caption)
-    names = [f"{row.penalty} ({row.subclasses} sub-classes)" for row in table.itertuples()]
+    names = [f"penalty {row.penalty} ({row.subclasses} sub-classes)" for row in table.itertuples()]
     plot = plot_intervals(table.assign(penalty=names), "accuracy", "penalty", chance=task.chance)
     section.figure("preference", plot, caption)
     return table
