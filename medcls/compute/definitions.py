@@ -88,7 +88,7 @@ def _read_code(code: CodeType, docstring: str | None) -> _Code:
     instructions = [code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, constants]
     return _Code(digest_of(repr(instructions).encode()), tuple(dict.fromkeys(names)), tuple(imports))
 
-# %% ../../notebooks/library/compute/definitions.ipynb #45f143b7
+# %% ../../notebooks/library/compute/definitions.ipynb #35909296
 def _narrow(value: Any, names: Sequence[str], within: tuple[ModuleType, ...] = ()) -> Any:
     "`value` itself or, of a module that is followed, the attributes that have one of `names`."
     if not isinstance(value, ModuleType) or not is_followed(value.__name__) or value in within:
@@ -106,7 +106,7 @@ def _pick(
 def _imported(name: str, package: str | None) -> ModuleType | None:
     try:
         return importlib.import_module(name, package)
-    except ImportError:  # the function may do without it
+    except ImportError, AssertionError:  # it is optional, or for another system
         return None
 
 
