@@ -20,9 +20,12 @@ from medcls.stats.comparisons import Gain, paired_gain
 from medcls.stats.intervals import Error
 from medcls.stats.predictions import ALPHA
 from medcls.studies import breast_task as breast
+from medcls.studies.breast_outcomes import Outcome
+from medcls.studies.breast_targets import SIX
 from medcls.studies.colour import COLOUR
 from medcls.studies.parameters import check_parameters
 from medcls.studies.profiles import BRAIN_PROFILES, brain_task
+from medcls.studies.runs import Batch
 from medcls.studies.tasks import Experiment
 from medcls.xdecompo.pretraining import PretrainedBackbones
 
@@ -121,10 +124,10 @@ def test_idc_as_it_is_downloaded(tmp_path, monkeypatch):
 
     every, few = task.idc
     assert len(every.manifest) == 150 and assign_groups(read_manifest(tmp_path / "idc")).group.nunique() == 30
-    assert [len(every.trials(name)) for name in ("from scratch, augmented", "from scratch")] == [15, 5]
-    assert all(set(split.test.patient).isdisjoint(split.train.patient) for split in every.splits)
-    assert len({frozenset(split.train.patient) for split in few.splits}) == 15
-    assert sum(len(split.test) for split in task.bach[0].splits) == len(task.bach[0].manifest)
+    assert [len(every.runs_of(name)) for name in ("from scratch, augmented", "from scratch")] == [15, 5]
+    assert all(set(split.test.patient).isdisjoint(split.train.patient) for split, _ in every.runs)
+    assert len({frozenset(split.train.patient) for split, _ in few.runs}) == 15
+    assert sum(len(split.test) for split, _ in task.bach[0].runs) == len(task.bach[0].manifest)
 
 
 def test_a_network_that_knows_no_more_than_colour_has_not_learned(tmp_path):
@@ -134,15 +137,16 @@ def test_a_network_that_knows_no_more_than_colour_has_not_learned(tmp_path):
     def scoring(share):
         return truth.assign(predicted=np.where(truth.image < 400 * share, "a", "b"))
 
-    tested = dict.fromkeys(target.plans, scoring(0.8025)) | {
+    tested = dict.fromkeys(SIX, scoring(0.8025)) | {
         COLOUR: scoring(0.8),
         "from scratch": scoring(0.9),
     }
-    vars(target)["tested"] = tested
-    assert target.learned("from scratch") and not target.learned("from scratch", "microscopy first")
+    outcome = Outcome(target, Batch(target.trials(SIX)), None)
+    vars(outcome)["tested"] = tested
+    assert outcome.learned("from scratch") and not outcome.learned("from scratch", "microscopy first")
 
 
 def test_each_seed_has_its_own_source_network(tmp_path):
     task = breast.breast_task(check_parameters("breast", {"out": tmp_path}))
-    method = task.idc[0].method("microscopy first")
+    method = task.idc[0].method(SIX["microscopy first"])
     assert method.pretrain(0).weights.digest != method.pretrain(1).weights.digest

@@ -96,7 +96,7 @@ def test_shuffled_labels_give_chance(experiment):
 
 
 def test_grad_cam_finds_the_planted_lesion_from_pixels_and_from_activations(experiment):
-    model = explainable(experiment, PAPER_VARIANTS["DeTraC"], "Conv5-1")
+    model = explainable(experiment.trial(PAPER_VARIANTS["DeTraC"], "Conv5-1"))
     maps = heat_maps(model.top, model.activations)
     masks = decode(experiment.split.test["mask"], experiment.preprocessing)
     assert localisation(maps, masks).share.mean() > 1.5 * (masks.load() / 255).mean()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIME_LIMIT_MINUTES', 'SLURM_TASKS', 'Done', 'Share', 'Executor']
 
-# %% ../../notebooks/library/compute/jobs.ipynb #a2327e32
+# %% ../../notebooks/library/compute/jobs.ipynb #4a18bb99
 import shlex
 import shutil
 import sys
@@ -24,6 +24,7 @@ from .definitions import bookkeeping
 from .devices import device, precision
 from .entries import SECONDS_BY_ENTRY, begin_entry, cache_folder
 from .eviction import hold
+from .progress import progress
 from .slurm import outside_this_job, task_request, wait_for_tasks
 from .workers import LocalWorkers
 from ..data.files import InputError
@@ -116,7 +117,7 @@ def _run_on_slurm(shares: Sequence[Share]) -> list[Done]:
             if not job.paths.result_pickle.exists():
                 job.cancel(check=False)
 
-# %% ../../notebooks/library/compute/jobs.ipynb #c265a5e5
+# %% ../../notebooks/library/compute/jobs.ipynb #882850b3
 SLURM_TASKS = 16  # unless `workers` says otherwise
 
 
@@ -154,7 +155,7 @@ class Executor:
     def run[Returned](self, calls: Sequence[Callable[[], Returned]]) -> list[Returned]:
         "The result of each call, in order."
         if not (calls and self.is_parallel):
-            return [call() for call in calls]
+            return [call() for call in (progress(calls, "models") if len(calls) > 1 else calls)]
         n = min(self.workers or SLURM_TASKS, len(calls))
         results = self._run_shares([Share(calls[worker::n], _machine()) for worker in range(n)])
         return [results[position % n][position // n] for position in range(len(calls))]

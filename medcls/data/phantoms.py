@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['HEAD_RADII', 'INNER_SKULL', 'SKULL_BRIGHTNESS', 'LESION_RADII', 'NUCLEUS_ABSORPTION', 'FIBRE_ABSORPTION', 'Painter',
-           'PHANTOM_FOLDS', 'WRITTEN', 'Phantom', 'mri_phantom', 'tissue_phantom', 'write_phantoms', 'phantom_manifest']
+           'MOST_MIXED', 'MIXING_SPREAD', 'TURN_DEGREES', 'CONTRAST_SPREAD', 'NOISE_SPREAD', 'PHANTOM_FOLDS', 'WRITTEN',
+           'Phantom', 'mri_phantom', 'tissue_phantom', 'hard_patient', 'write_phantoms', 'phantom_manifest']
 
-# %% ../../notebooks/library/data/phantoms.ipynb #fa101c0f
+# %% ../../notebooks/library/data/phantoms.ipynb #038b81b5
 import io
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, rotate
 
 from .arrays import Array, stretch
 from .files import InputError, digest_of, file_digest
@@ -76,8 +78,33 @@ def tissue_phantom(kind: int, subclass: int, rng: Generator, shape: tuple[int, i
     thickness = rng.uniform(0.9, 1.1)
     return Phantom(stretch(np.exp(-absorption * thickness), 0, 1), nuclei)
 
-# %% ../../notebooks/library/data/phantoms.ipynb #95038c74
+# %% ../../notebooks/library/data/phantoms.ipynb #8bea50ac
 Painter = Callable[[int, int, Generator, tuple[int, int]], Phantom]
+
+MOST_MIXED = 0.5  # the largest share of another class in a patient's lesion
+MIXING_SPREAD = 0.12  # of that share, among one patient's images
+TURN_DEGREES = 25
+CONTRAST_SPREAD = 0.15  # of the logarithm of each channel's gamma
+NOISE_SPREAD = 0.03
+
+
+def hard_patient(
+    paint: Painter, kinds: tuple[int, int], subclass: int, rng: Generator, shape: tuple[int, int]
+) -> Iterator[Phantom]:
+    "Endless images of one patient, whose class is the first of `kinds` and who resembles the second."
+    anatomy = rng.integers(2**32)
+    own, other = (paint(kind, subclass, np.random.default_rng(anatomy), shape) for kind in kinds)
+    mixed = rng.uniform(0, MOST_MIXED)
+    gamma = np.exp(rng.normal(0, CONTRAST_SPREAD, own.image.shape[2:]))
+    corners = "reflect" if own.image.ndim == 3 else "constant"  # tissue goes on, and a head does not
+    while True:
+        share = np.clip(rng.normal(mixed, MIXING_SPREAD), 0, 1)
+        image = ((1 - share) * own.image + share * other.image) / 255
+        turn = partial(rotate, angle=rng.uniform(-TURN_DEGREES, TURN_DEGREES), reshape=False, mode=corners)
+        seen = turn(image**gamma, order=1) + rng.normal(0, NOISE_SPREAD, image.shape)
+        yield Phantom(stretch(seen, 0, 1), turn(own.mask, order=0))
+
+# %% ../../notebooks/library/data/phantoms.ipynb #24f93fe3
 PHANTOM_FOLDS = 3
 WRITTEN = ".phantoms"  # lists the digest of each file that was written
 
@@ -110,6 +137,7 @@ def write_phantoms(
     images: int = 4,
     shape: tuple[int, int] = (96, 96),
     seed: int = 0,
+    hard: bool = False,
 ) -> Path:
     "Write `images` for each of `patients` per class, with masks and a manifest; returns `folder`."
     rng = np.random.default_rng(seed)
@@ -120,9 +148,11 @@ def write_phantoms(
         brightness = rng.uniform(0.9, 1)
         pair, subclass = divmod(patient, 2)
         fold = pair % PHANTOM_FOLDS  # so that each fold has both sub-classes
+        other = (kind + 1 + pair % max(len(classes) - 1, 1)) % len(classes)
+        alike = hard_patient(paint, (kind, other), subclass, rng, shape)
         for number in range(images):
             name = f"{label}/{patient}-{number}.png"
-            phantom = paint(kind, subclass, rng, shape)
+            phantom = next(alike) if hard else paint(kind, subclass, rng, shape)
             files[name] = _png((phantom.image * brightness).astype(np.uint8))
             files[f".masks/{name}"] = _png(phantom.mask)
             rows.append((name, label, f"{label}-{patient}", fold, f".masks/{name}", subclass))

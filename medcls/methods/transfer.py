@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['EXPERIMENTS', 'EXPERIMENT_NAMES', 'CONTROLS', 'TransferPlan', 'Transfer']
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #07383a9a
+# %% ../../notebooks/22_transfer_experiments.ipynb #9c35e18e
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 
 from ..breast.training import PatchTraining, TransferSettings, pretrain_on_source
 from ..data.patches import WHOLE
+from ..data.splits import content_of
 from .options import Options
 from .protocol import Fitted, Method
 from ..models.backbones import Backbone, load_backbone
@@ -58,7 +59,7 @@ CONTROLS = {
     "ImageNet backbone, augmented": TransferPlan(augmented=True, imagenet=True),
 }
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #6c64d7df
+# %% ../../notebooks/22_transfer_experiments.ipynb #5a2395fb
 @dataclass(frozen=True, eq=False)
 class Transfer(Method):
     "One `plan` of the breast paper, with the manifests of all `sources` by name."
@@ -66,6 +67,10 @@ class Transfer(Method):
     settings: TransferSettings
     plan: TransferPlan
     sources: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+
+    def __fingerprint__(self) -> list[Any]:
+        sources = {name: content_of(rows) for name, rows in self.sources.items()}
+        return [self.preprocessing, self.settings, self.plan, sources]
 
     @classmethod
     def for_data(cls, options: Options, images: pd.DataFrame, extra: pd.DataFrame | None = None) -> Self:

@@ -49,8 +49,8 @@ from ..stats.metrics import positive_class
 from ..stats.predictions import correct, prediction_table, probability_matrix
 from ..training.fitting import score_rows
 
-# %% ../../notebooks/library/own/assessment.ipynb #412480ca
-MISTAKES_SHOWN = 6
+# %% ../../notebooks/library/own/assessment.ipynb #9a5f89b0
+MISTAKES_SHOWN = 6  # as pictures
 
 
 def patient_results(table: pd.DataFrame) -> pd.DataFrame:
@@ -71,18 +71,21 @@ def stored_picture(preprocessing: Preprocessing, path: str | Path) -> Array:
 
 def _report_mistakes(section: Section, table: pd.DataFrame, preprocessing: Preprocessing) -> None:
     confident = table.assign(confidence=100 * probability_matrix(table).max(1))
-    wrong = confident[correct(table) == 0].nlargest(MISTAKES_SHOWN, "confidence")
+    wrong = confident[correct(table) == 0].sort_values("confidence", ascending=False, kind="stable")
     if wrong.empty:
         return
+    shown = wrong.head(MISTAKES_SHOWN)
     titles = [
-        f"{row.label:.18}\ncalled {row.predicted:.18}\n{row.confidence:.0f}%" for row in wrong.itertuples()
+        f"{Path(row.path).name:.22}\n{row.label:.18}\ncalled {row.predicted:.15} ({row.confidence:.0f}%)"
+        for row in shown.itertuples()
     ]
-    plot = gallery({"": [stored_picture(preprocessing, path) for path in wrong.path]}, titles, inches=2)
-    section.figure(
-        "mistakes", plot, "These are the most confident mistakes, as the model saw them.", pixels=True
+    plot = gallery({"": [stored_picture(preprocessing, path) for path in shown.path]}, titles, inches=2)
+    caption = (
+        "These are the most confident mistakes, as the model saw them, under their files and true classes."
     )
-    files = wrong[["path", "label", "predicted", "confidence"]]
-    section.table("mistakes", files, "These files are the most confident mistakes.", public=False)
+    section.figure("mistakes", plot, caption, pixels=True)
+    files = wrong[["path", "patient", "label", "predicted", "confidence"]]
+    section.table("mistakes", files, "These are all the mistakes, the most confident first.", public=False)
 
 # %% ../../notebooks/library/own/assessment.ipynb #19107817
 class Assessment(NamedTuple):

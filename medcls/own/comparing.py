@@ -73,7 +73,7 @@ def comparison_plans(methods: Sequence[str], settings: Mapping[str, Any]) -> dic
         plans[method] = options_from({**settings, **unused, "method": method})
     return plans
 
-# %% ../../notebooks/library/own/comparing.ipynb #c07494c6
+# %% ../../notebooks/library/own/comparing.ipynb #d47d089c
 class Comparison(NamedTuple):
     report: Report
     predictions: pd.DataFrame
@@ -92,7 +92,7 @@ def _report_comparison(
 
     section.finding(f"Accuracy (%), split {section.split}: {list_accuracies(tables)}.")
     section.finding(describe_test(next(iter(tables.values()))))
-    section.finding(describe_comparisons(gains))
+    section.finding(describe_comparisons(gains), first=True)
     report.findings += [
         *dict.fromkeys(notes),
         *pretraining_notes(predictions),

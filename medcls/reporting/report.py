@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['PREVIEW_PIXELS', 'PREVIEW_COLOURS', 'LINE_WIDTH', 'PUBLIC_OUTPUT', 'DECIMALS', 'P_VALUE_DECIMALS', 'P_VALUES',
-           'ReportItem', 'Report', 'Section']
+           'preview', 'ReportItem', 'Report', 'Section']
 
-# %% ../../notebooks/library/reporting/report.ipynb #3f0d044a
+# %% ../../notebooks/library/reporting/report.ipynb #16f69b75
 import base64
 import io
 import textwrap
@@ -24,8 +24,9 @@ from PIL import Image
 
 from ..data.outputs import to_csv
 from .style import Plot, styled
+from .terms import title_of
 
-# %% ../../notebooks/library/reporting/report.ipynb #7deafe44
+# %% ../../notebooks/library/reporting/report.ipynb #eaac82a6
 def _to_latex(table: pd.DataFrame, caption: str) -> bytes:
     shown = table.style.hide().format(str, escape="latex", na_rep="").format_index(escape="latex", axis=1)
     comment = " ".join(caption.split())
@@ -36,7 +37,7 @@ PREVIEW_PIXELS = 820
 PREVIEW_COLOURS = 64
 
 
-def _preview(png: bytes, pixels: bool) -> ShownImage:
+def preview(png: bytes, pixels: bool) -> ShownImage:
     "A small copy for the notebook, which keeps it in its file."
     small = Image.open(io.BytesIO(png)).convert("RGB")
     small.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
@@ -47,7 +48,7 @@ def _preview(png: bytes, pixels: bool) -> ShownImage:
         small.quantize(PREVIEW_COLOURS, Image.Quantize.FASTOCTREE).save(file, "png")
     return ShownImage(file.getvalue())
 
-# %% ../../notebooks/library/reporting/report.ipynb #27c22274
+# %% ../../notebooks/library/reporting/report.ipynb #e61bd0b5
 @dataclass(frozen=True)
 class ReportItem:
     "A table or figure, rendered. `files` has its bytes by file suffix."
@@ -59,11 +60,11 @@ class ReportItem:
     files: dict[str, bytes]
     public: bool = True
     leads: bool = False  # it belongs to the answer, at the top of the page
+    subject: str = ""  # of one whose name is only a number
 
     @property
     def title(self) -> str:
-        words = self.name.replace("_", " ")
-        return words[:1].upper() + words[1:]
+        return title_of(self.name) + (f": {self.subject}" if self.subject else "")
 
 
 LINE_WIDTH = 110
@@ -98,7 +99,7 @@ class Report:
         "The same report without what shows an image or names a patient."
         return replace(self, items=[item for item in self.items if item.public])
 
-# %% ../../notebooks/library/reporting/report.ipynb #4234fb2b
+# %% ../../notebooks/library/reporting/report.ipynb #7d8c7203
 DECIMALS = 2
 P_VALUE_DECIMALS = 4
 P_VALUES = ("p", "p_holm", "p_zero", "p_published")
@@ -122,16 +123,21 @@ class Section:
         self.report.finding(self._text(text), first)
 
     def table(
-        self, name: str, table: pd.DataFrame, caption: str, public: bool = True, leads: bool = False
+        self,
+        name: str,
+        table: pd.DataFrame,
+        caption: str,
+        public: bool = True,
+        leads: bool = False,
+        subject: str = "",
     ) -> None:
         numbers = table.select_dtypes("number")
         table = table.round({name: P_VALUE_DECIMALS if name in P_VALUES else DECIMALS for name in numbers})
         caption = f"{self._text(caption)} Split: {self.split}."
         html = table.to_html(index=False, na_rep="", border=0)
         files = {"csv": to_csv(table), "tex": _to_latex(table, f"{caption} {self.report.stamp}.")}
-        self.report.add(
-            ReportItem("tables", self._name(name), caption, html, files, public, leads), partial(HTML, html)
-        )
+        item = ReportItem("tables", self._name(name), caption, html, files, public, leads, subject)
+        self.report.add(item, partial(HTML, html))
 
     @styled
     def figure(
@@ -149,4 +155,4 @@ class Section:
         item = ReportItem(
             "figures", self._name(name), caption, html, files, bool(credit) or not pixels, leads
         )
-        self.report.add(item, partial(_preview, png, pixels))
+        self.report.add(item, partial(preview, png, pixels))

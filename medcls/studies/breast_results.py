@@ -6,51 +6,57 @@
 __all__ = ['BEST_EXPERIMENT', 'TRANSFER_CLAIMS', 'LEADING', 'AGAINST_IMAGENET', 'CONTROL_PAIRS', 'accuracy_results',
            'detailed_results', 'transfer_results']
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #ae1adea5
+# %% ../../notebooks/library/studies/breast_results.ipynb #b84ed84f
 import math
 
 import pandas as pd
 
-from ..methods.transfer import EXPERIMENT_NAMES
+from ..data.names import counted
+from ..methods.transfer import CONTROLS, EXPERIMENT_NAMES
 from ..reporting.plots import plot_intervals, plot_spread
 from ..reporting.results import majority_baseline, report_confusion, report_gains, report_metrics
 from ..stats.claims import gain_claim
 from ..stats.comparisons import compare_pairs, describe_comparisons, paired_gain
 from ..stats.intervals import accuracies, accuracy
-from .breast_targets import SIX, Target
+from .breast_outcomes import Outcome
+from .breast_targets import SIX
 from .breast_task import BreastTask
 from .colour import COLOUR
 from .published import BREAST
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #93f5c5ee
+# %% ../../notebooks/library/studies/breast_results.ipynb #fa1e6680
 BEST_EXPERIMENT = EXPERIMENT_NAMES["4b"]  # by the paper's account
 
 
-def accuracy_results(task: BreastTask, target: Target) -> pd.DataFrame:
+def accuracy_results(task: BreastTask, outcome: Outcome) -> pd.DataFrame:
     "Each network's test accuracy, and its gain over colour alone."
     rows = [
-        {"network": COLOUR, "runs": len(target.runs), **accuracy(target.tested[COLOUR]).columns("accuracy")}
+        {
+            "network": COLOUR,
+            "runs": len(outcome.batch.rounds()),
+            **accuracy(outcome.tested[COLOUR]).columns("accuracy"),
+        }
     ]
-    for name, gain in target.over_colour.items():
+    for name, gain in outcome.over_colour.items():
         row = {
             "network": name,
-            "runs": len(target.trials(name)),
-            **accuracy(target.tested[name]).columns("accuracy"),
+            "runs": sum(trial.name == name for trial in outcome.batch.trials),
+            **accuracy(outcome.tested[name]).columns("accuracy"),
         }
         over_colour = {"gain over colour": gain.gain, "gain low": gain.low, "gain high": gain.high}
-        rows.append(row | over_colour | {"learned": target.learned(name)})
+        rows.append(row | over_colour | {"learned": outcome.learned(name)})
     table = pd.DataFrame(rows)
-    if target is task.bach[0]:
+    if outcome.target is task.bach[0]:
         table["published"] = table.network.map(BREAST.test)
 
-    section = target.section
-    runs = f"the runs of {target.votes.seed.nunique()} seed(s)"
+    section = outcome.section
+    runs = f"the runs of {counted(outcome.batch.seeds, 'seed')}"
     caption = (
         f"Each network's test accuracy is pooled over {runs}. "
         "It has learned if it clearly beats colour alone."
     )
     section.table("accuracy", table, caption)
-    chance = majority_baseline(target.tested[COLOUR])
+    chance = majority_baseline(outcome.tested[COLOUR])
     section.figure("accuracy", plot_intervals(table, "accuracy", "network", chance=chance), caption)
     networks = table.accuracy[1:]
     section.finding(
@@ -61,17 +67,17 @@ def accuracy_results(task: BreastTask, target: Target) -> pd.DataFrame:
     return table
 
 
-def detailed_results(target: Target) -> None:
+def detailed_results(outcome: Outcome) -> None:
     "Every metric, the mistakes, and the spread of single runs."
-    section = target.section
-    report_metrics(section, target.tested, " of the test images")
+    section = outcome.section
+    report_metrics(section, outcome.tested, " of the test images")
     report_confusion(
-        section, {name: target.tested[name] for name in SIX}, ", summed over the runs", columns=3
+        section, {name: outcome.tested[name] for name in SIX}, ", summed over the runs", columns=3
     )
-    runs = accuracies(pd.concat(target.tested.values()), "method", "fold", "seed")
+    runs = accuracies(pd.concat(outcome.tested.values()), "method", "fold", "seed")
     section.figure("spread", plot_spread(runs, "method", "fold"), "Each mark is the accuracy of one run.")
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #ba2deebe
+# %% ../../notebooks/library/studies/breast_results.ipynb #96df658a
 TRANSFER_CLAIMS = {
     ("4b", "2"): "microscopy first beats training from scratch",
     ("4b", "4a"): "microscopy first beats photographs first",
@@ -92,38 +98,46 @@ CONTROL_PAIRS = [
 
 
 def _claim(
-    task: BreastTask, target: Target, text: str, pair: tuple[str, str], published: float, leads: bool
+    task: BreastTask, outcome: Outcome, text: str, pair: tuple[str, str], published: float, leads: bool
 ) -> None:
     first, second = pair
-    gain = paired_gain(target.tested[first], target.tested[second])
-    primary = leads and task.study.follows_plan and target is task.idc[0]
-    seeds = target.votes.seed.nunique()
+    gain = paired_gain(outcome.tested[first], outcome.tested[second])
+    target = outcome.target
+    primary = leads and outcome.is_planned and target in task.idc[:1]
+    seeds = outcome.votes.seed.nunique()
     claim = gain_claim(
         f"Breast, {target.name}: {text}",
         gain,
         published,
-        target.protocol,
+        outcome.batch.protocol,
         seeds,
-        target.learned(*pair),
+        outcome.learned(*pair),
         primary,
     )
     task.study.claim(claim, other_data=target in task.idc, leads=leads)
 
 
-def transfer_results(task: BreastTask, target: Target) -> pd.DataFrame:
+def transfer_results(task: BreastTask, outcome: Outcome) -> pd.DataFrame:
     "The paper's comparisons and those with the controls. The published gains were measured on BACH."
     pairs = [(EXPERIMENT_NAMES[first], EXPERIMENT_NAMES[second]) for first, second in TRANSFER_CLAIMS]
     published = [BREAST.test[first] - BREAST.test[second] for first, second in pairs]
-    in_answer = target in (*task.idc[:1], task.bach[0])
+    in_answer = outcome.target in (*task.idc[:1], task.bach[0])
     for number, text in enumerate(TRANSFER_CLAIMS.values()):
-        _claim(task, target, text, pairs[number], published[number], leads=in_answer and number < LEADING)
-    _claim(
-        task, target, "microscopy first beats an ImageNet backbone", AGAINST_IMAGENET, math.nan, leads=False
-    )
+        _claim(task, outcome, text, pairs[number], published[number], leads=in_answer and number < LEADING)
+    if set(AGAINST_IMAGENET) <= set(outcome.first):
+        _claim(
+            task,
+            outcome,
+            "microscopy first beats an ImageNet backbone",
+            AGAINST_IMAGENET,
+            math.nan,
+            leads=False,
+        )
 
-    controls = [pair for pair in CONTROL_PAIRS if set(pair) <= set(target.plans)]
-    rows = compare_pairs(target.tested, [*pairs, *controls]).assign(published=pd.Series(published))
-    section = target.section
+    controls = [pair for pair in CONTROL_PAIRS if set(pair) <= set(outcome.first)]
+    added = [(name, EXPERIMENT_NAMES["2"]) for name in outcome.first if name not in SIX | CONTROLS]
+    rows = compare_pairs(outcome.tested, [*pairs, *controls, *added]).assign(published=pd.Series(published))
+    section = outcome.section
     report_gains(section, "comparisons", rows, of="test accuracy")
     shown = rows.assign(pair=rows["first"] + " − " + rows["second"])
     plot = plot_intervals(shown, "gain", "pair", label="gain in accuracy (points)")

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['architecture_table', 'paper_tables']
 
-# %% ../../notebooks/library/studies/breast_tables.ipynb #67500967
+# %% ../../notebooks/library/studies/breast_tables.ipynb #65207f75
+from collections.abc import Sequence
+
 import pandas as pd
 
 from ..breast.architecture import PUBLISHED_SHAPES, layer_shapes
@@ -13,11 +15,12 @@ from ..methods.transfer import EXPERIMENT_NAMES
 from ..stats.claims import Claim, lead_over
 from ..stats.intervals import accuracy, mean_share
 from ..stats.predictions import by_method
+from .breast_outcomes import Outcome
 from .breast_results import BEST_EXPERIMENT
 from .breast_task import BreastTask
 from .published import BREAST, BREAST_OTHERS
 
-# %% ../../notebooks/library/studies/breast_tables.ipynb #41635200
+# %% ../../notebooks/library/studies/breast_tables.ipynb #65335c7c
 def architecture_table(task: BreastTask) -> None:
     "The paper's Table 1."
     shapes = {
@@ -31,23 +34,26 @@ def architecture_table(task: BreastTask) -> None:
     }
     table = pd.DataFrame(columns).reset_index(names="layer")
     task.study.section("none").table(
-        "table_1", table, "Each layer has this output, from a patch of 512 px and from ours."
+        "table_1",
+        table,
+        "Each layer has this output, from a patch of 512 px and from ours.",
+        subject="the layers",
     )
 
-# %% ../../notebooks/library/studies/breast_tables.ipynb #964a86a1
-def _experiments_table(task: BreastTask, part: str) -> pd.DataFrame:
+# %% ../../notebooks/library/studies/breast_tables.ipynb #8b63c69b
+def _experiments_table(bach: Sequence[Outcome], part: str) -> pd.DataFrame:
     rows = []
-    for target in task.bach:
-        tables = by_method(target.votes, part)
+    for outcome in bach:
+        tables = by_method(outcome.votes, part)
         for code, name in EXPERIMENT_NAMES.items():
             row = {
-                "protocol": target.protocol,
+                "protocol": outcome.batch.protocol,
                 "experiment": code,
                 "network": name,
                 "seeds": tables[name].seed.nunique(),
                 "patch-wise": 100 * tables[name].patches_right.mean(),
                 **accuracy(tables[name]).columns("accuracy"),
-                "learned": target.learned(name),
+                "learned": outcome.learned(name),
             }
             if part == "validation":
                 row["published patch-wise"] = BREAST["validation patches"][name]
@@ -70,29 +76,38 @@ def _others_table(experiments: pd.DataFrame, part: str) -> pd.DataFrame:
     ]
     return pd.DataFrame(rows, columns=["method", "source", "patch-wise", "image-wise"])
 
-# %% ../../notebooks/library/studies/breast_tables.ipynb #07da6024
-def paper_tables(task: BreastTask) -> pd.DataFrame:
+# %% ../../notebooks/library/studies/breast_tables.ipynb #b11bfa73
+def paper_tables(task: BreastTask, bach: Sequence[Outcome]) -> pd.DataFrame:
     "The paper's Tables 2 to 5. Returns Table 4, of the test images."
-    section = task.study.section("both" if len(task.bach) > 1 else "image folds")
+    section = task.study.section("both" if len(bach) > 1 else bach[0].batch.split_name)
     for part, number in {"validation": 2, "test": 4}.items():
-        table = _experiments_table(task, part)
+        table = _experiments_table(bach, part)
         caption = f"The six experiments are scored (%) on BACH's {part} images, by patch and by image."
-        section.table(f"table_{number}", table, f"{caption} The published split is by image.")
+        section.table(
+            f"table_{number}",
+            table,
+            f"{caption} The published split is by image.",
+            subject=f"the experiments on {part} images",
+        )
         caption = f"Our accuracy (%) on BACH's {part} images stands beside those that the paper lists."
-        section.table(f"table_{number + 1}", _others_table(table, part), caption)
-    _test_levels(task)
+        section.table(
+            f"table_{number + 1}",
+            _others_table(table, part),
+            caption,
+            subject=f"other authors on {part} images",
+        )
+    _test_levels(task, bach[0])
     return table
 
-# %% ../../notebooks/library/studies/breast_tables.ipynb #24d56976
-def _test_levels(task: BreastTask) -> None:
-    target = task.bach[0]
-    val = by_method(target.votes, "validation")[BEST_EXPERIMENT]
+# %% ../../notebooks/library/studies/breast_tables.ipynb #95d3560a
+def _test_levels(task: BreastTask, outcome: Outcome) -> None:
+    val = by_method(outcome.votes, "validation")[BEST_EXPERIMENT]
     ours = {
-        "test": accuracy(target.tested[BEST_EXPERIMENT]),
+        "test": accuracy(outcome.tested[BEST_EXPERIMENT]),
         "validation": accuracy(val),
         "validation patches": mean_share(val.patches_right, val),
     }
-    about = ("image", val.seed.nunique(), target.learned(BEST_EXPERIMENT))
+    about = ("image", val.seed.nunique(), outcome.learned(BEST_EXPERIMENT))
     for part, interval in ours.items():
         level = BREAST[part][BEST_EXPERIMENT]
         text = f"Breast, BACH: microscopy first reaches {level}% ({part})"

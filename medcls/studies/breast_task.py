@@ -116,7 +116,7 @@ def _idc_targets(study: Study, parameters: Parameters, sources: dict[str, pd.Dat
         ),
     ]
 
-# %% ../../notebooks/library/studies/breast_task.ipynb #2e2ec2cc
+# %% ../../notebooks/library/studies/breast_task.ipynb #f2b807a7
 @dataclass(frozen=True, eq=False)
 class BreastTask:
     "BACH under each protocol, the one by image first, and IDC with all its patients and with few."
@@ -146,9 +146,16 @@ BREAST_DATA = {
 
 def _write_phantom_sets(root: Path) -> None:
     classes = ("Benign", "InSitu", "Invasive", "Normal")
-    write_phantoms(root / "bach", tissue_phantom, classes, patients=6, images=2, shape=(96, 128))
+    write_phantoms(root / "bach", tissue_phantom, classes, patients=6, images=2, shape=(96, 128), hard=True)
     write_phantoms(
-        root / "idc", tissue_phantom, ("idc", "other"), patients=18, images=2, shape=(32, 32), seed=4
+        root / "idc",
+        tissue_phantom,
+        ("idc", "other"),
+        patients=18,
+        images=2,
+        shape=(32, 32),
+        seed=4,
+        hard=True,
     )
     for number, (name, paint) in enumerate(SOURCES.items()):
         write_phantoms(root / name, paint, ("a", "b", "c"), patients=8, shape=(32, 32), seed=1 + number)

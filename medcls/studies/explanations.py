@@ -6,8 +6,8 @@
 __all__ = ['FAITHFULNESS_IMAGES', 'SMOKE_FAITHFULNESS_IMAGES', 'Explainable', 'explainable', 'all_maps', 'finer_maps',
            'has_masks', 'show_explanations', 'model_checks']
 
-# %% ../../notebooks/library/studies/explanations.ipynb #45beb9a8
-from collections.abc import Callable
+# %% ../../notebooks/library/studies/explanations.ipynb #54418e27
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,16 +21,17 @@ from ..explain.grad_cam import enlarge, heat_maps
 from ..explain.heat_scores import baseline_maps, faithfulness, randomise, rank_correlation
 from ..explain.reference_maps import finer_stages
 from ..methods.protocol import frozen_examples
-from ..methods.xdecompo import PAPER_VARIANTS, Variant
+from ..methods.validation import Trial
 from ..models.classifier import Classifier
 from ..reporting.pictures import gallery, overlay, picture
 from ..reporting.plots import plot_intervals
 from ..stats.intervals import mean_interval
-from .tasks import Experiment, Task
+from .runs import Runs
+from .tasks import Task, depth_of, xdecompo_of
 from ..training.fitting import LabelledArray, labelled_pixels
-from ..xdecompo.tuning import DEEPEST, above_trunk, assemble
+from ..xdecompo.tuning import above_trunk, assemble
 
-# %% ../../notebooks/library/studies/explanations.ipynb #5aa6be3f
+# %% ../../notebooks/library/studies/explanations.ipynb #91930cd1
 class Explainable(NamedTuple):
     "A tuned model, in the two forms that explanations need."
 
@@ -39,30 +40,31 @@ class Explainable(NamedTuple):
     activations: LabelledArray  # of the test images
 
 
-def explainable(experiment: Experiment, variant: Variant, depth: str, seed: int = 0) -> Explainable:
-    trained = experiment.trial(variant, depth, seed).fit().trained
-    tuning = experiment.backbones.reseeded(seed)[variant.start].tuning
+def explainable(trial: Trial) -> Explainable:
+    trained = trial.fit().trained
+    method = xdecompo_of(trial)
+    tuning = method.backbones[method.variant.start].tuning
     return Explainable(
         whole=partial(assemble, tuning.backbone, trained),
         top=partial(above_trunk, tuning.backbone, trained),
-        activations=frozen_examples(experiment.split.test, experiment.preprocessing, [tuning.trunk]),
+        activations=frozen_examples(trial.split.test, method.preprocessing, [tuning.trunk]),
     )
 
 
-def all_maps(experiment: Experiment, depth: str, seed: int = 0) -> dict[str, Tensor]:
+def all_maps(trials: Mapping[str, Trial]) -> dict[str, Tensor]:
     "Test images × h × w: the maps of each method, and the two baselines."
     maps = {}
-    for name, variant in PAPER_VARIANTS.items():
-        model = explainable(experiment, variant, depth, seed)
+    for name, trial in trials.items():
+        model = explainable(trial)
         maps[name] = heat_maps(model.top, model.activations)
     n, side, _ = maps["Baseline"].shape
     return maps | baseline_maps(n, side)
 
 
-def finer_maps(experiment: Experiment, rows: pd.DataFrame) -> dict[str, Tensor]:
-    "LayerCAM's maps of `rows` from earlier stages of the deepest XDecompo model."
-    model = explainable(experiment, PAPER_VARIANTS["XDecompo"], DEEPEST).whole
-    images = labelled_pixels(rows, experiment.preprocessing)
+def finer_maps(trial: Trial, rows: pd.DataFrame) -> dict[str, Tensor]:
+    "LayerCAM's maps of `rows` from earlier stages of the trial's model."
+    model = explainable(trial).whole
+    images = labelled_pixels(rows, trial.method.preprocessing)
     finer = [heat_maps(model, images, name) for name in finer_stages(model)]
     return {f"LayerCAM, {maps.shape[1]} × {maps.shape[2]}": maps for maps in finer}
 
@@ -71,13 +73,12 @@ def has_masks(task: Task) -> bool:
     return "mask" in task.manifest and bool(task.manifest["mask"].notna().all())
 
 
-def show_explanations(task: Task) -> None:
-    preprocessing = task.by_image.preprocessing
-    firsts = task.by_image.split.test.reset_index(drop=True).drop_duplicates("label").sort_values("label")
-    coarse = all_maps(task.by_image, DEEPEST)
-    maps = {name: coarse[name][list(firsts.index)] for name in PAPER_VARIANTS} | finer_maps(
-        task.by_image, firsts
-    )
+def show_explanations(task: Task, runs: Runs) -> None:
+    ours = runs.first["XDecompo"]
+    preprocessing = ours.method.preprocessing
+    firsts = ours.split.test.reset_index(drop=True).drop_duplicates("label").sort_values("label")
+    coarse = all_maps(runs.first)
+    maps = {name: coarse[name][list(firsts.index)] for name in runs.first} | finer_maps(ours, firsts)
     columns = ["path", "mask"] if has_masks(task) else ["path"]
     rows = {}
     for number, (_, row) in enumerate(firsts.iterrows()):
@@ -86,12 +87,13 @@ def show_explanations(task: Task) -> None:
         rows[row.label] = [*map(picture, shown), *(overlay(shown[0], each) for each in heat)]
     plot = gallery(rows, ["image", *columns[1:], *maps], inches=1.5)
     caption = (
-        f"Grad-CAM explains the first test image of each class, at depth {DEEPEST} (the paper's Figures "
-        f"{task.published.figures.heat}). The finer LayerCAM maps are of XDecompo. Yellow is hot."
+        f"Grad-CAM explains the first test image of each class, at depth {depth_of(runs)} "
+        f"(the paper's Figures {task.published.figures.heat}). "
+        "The finer LayerCAM maps are of XDecompo. Yellow is hot."
     )
     task.section("image").figure("grad_cam", plot, caption, pixels=True, credit=task.credit)
 
-# %% ../../notebooks/library/studies/explanations.ipynb #e039bc5d
+# %% ../../notebooks/library/studies/explanations.ipynb #4e1c9e04
 FAITHFULNESS_IMAGES = 60
 SMOKE_FAITHFULNESS_IMAGES = 8
 
@@ -101,18 +103,18 @@ def _check_row(method: str, check: str, values: Array, rows: pd.DataFrame) -> di
     return {"method": method, "check": check, "images": len(rows), **mean.columns("value")}
 
 
-def model_checks(task: Task) -> pd.DataFrame:
-    "Faithfulness and the weight-randomisation check, at the deepest tuning."
-    experiment = task.by_image
-    test = experiment.split.test
-    maps = all_maps(experiment, DEEPEST)
+def model_checks(task: Task, runs: Runs) -> pd.DataFrame:
+    "Faithfulness and the weight-randomisation check, on the first split of `runs`."
+    ours = runs.first["XDecompo"]
+    test = ours.split.test
+    maps = all_maps(runs.first)
     wanted = SMOKE_FAITHFULNESS_IMAGES if task.study.smoke else FAITHFULNESS_IMAGES
     sample = sample_positions(len(test), wanted, seed=0)
-    images = labelled_pixels(test.iloc[sample], experiment.preprocessing)
+    images = labelled_pixels(test.iloc[sample], ours.method.preprocessing)
 
     rows = []
-    for name, variant in PAPER_VARIANTS.items():
-        model = explainable(experiment, variant, DEEPEST)
+    for name, trial in runs.first.items():
+        model = explainable(trial)
         for fifth, source in {"the hottest": name, "a random": "random"}.items():
             falls = faithfulness(model.whole, images, maps[source][torch.tensor(sample)])
             rows.append(
@@ -126,7 +128,7 @@ def model_checks(task: Task) -> pd.DataFrame:
     table = pd.DataFrame(rows)
     section = task.section("image")
     caption = (
-        f"The maps at depth {DEEPEST} are checked for faithfulness (ROAD) and against random "
+        f"The maps at depth {depth_of(runs)} are checked for faithfulness (ROAD) and against random "
         "weights, times 100."
     )
     section.table("explanation_checks", table, caption)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['LONGER', 'other_pretexts', 'pretext_length']
 
-# %% ../../notebooks/library/studies/pretext_length.ipynb #5ef53d31
+# %% ../../notebooks/library/studies/pretext_length.ipynb #36597902
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -41,18 +42,18 @@ def other_pretexts(settings: XDecompoSettings, profile: str) -> list[XDecompoSet
     )
     return [short, settings, with_pretext(epochs=LONGER * settings.pretext.epochs), whole_pool]
 
-# %% ../../notebooks/library/studies/pretext_length.ipynb #a8aafdf6
+# %% ../../notebooks/library/studies/pretext_length.ipynb #aa912bda
 def _describe(backbones: PretrainedBackbones) -> str:
     settings = backbones.settings
     pretext = backbones["cae"].pretext
     return f"{pretext.steps:,} steps on {settings.pool_size:,} images of {settings.pretext_size} px"
 
 
-def pretext_length(task: Task) -> pd.DataFrame:
-    "XDecompo's gain from its pretext, for each length of that, under each protocol."
+def pretext_length(task: Task, pretexts: Sequence[XDecompoSettings]) -> pd.DataFrame:
+    "XDecompo's gain from each of these pretexts, under each protocol."
     usual = task.by_image.backbones
     rows = []
-    for settings in other_pretexts(usual.settings, task.study.profile):
+    for settings in pretexts:
         backbones = replace(usual, settings=settings)
         name = _describe(backbones)
         pretext = backbones["cae"].pretext

@@ -95,7 +95,7 @@ def _sweep_summary(clusterers: Mapping[AutoencoderKind, AutoDBSCAN]) -> pd.DataF
     shown = pd.concat([best[best.score > 0], sweep[sweep["at"] == "knee"]]).drop_duplicates()
     return shown.sort_values(["autoencoder", "dimensions"])
 
-# %% ../../notebooks/library/studies/pretext_results.ipynb #255e5d64
+# %% ../../notebooks/library/studies/pretext_results.ipynb #ca4ffdd2
 def _train_pretext(backbones: PretrainedBackbones, kind: AutoencoderKind) -> float:
     return backbones[kind].pretext.accuracy
 
@@ -163,7 +163,7 @@ def pretext_results(task: Task) -> pd.DataFrame:
         "Each seed gives its own pseudo-labels, "
         "and its own validation accuracy (%) of the pretext. Noise joins its nearest cluster."
     )
-    section.table("table_4", pd.DataFrame(rows), caption)
+    section.table("table_4", pd.DataFrame(rows), caption, subject="the pretexts")
     for row in rows:
         if not row["seed"]:
             section.finding(_describe_pretext(row))

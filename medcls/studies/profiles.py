@@ -30,7 +30,7 @@ from medcls.xdecompo.pretraining import (
     XDecompoSettings,
 )
 
-# %% ../../notebooks/library/studies/profiles.ipynb #1a6dd242
+# %% ../../notebooks/library/studies/profiles.ipynb #700a0c53
 MIN_CLUSTERED = 0.1
 BRAIN_PAPER = XDecompoSettings(min_clustered=MIN_CLUSTERED)
 CRC_PAPER = XDecompoSettings(
@@ -54,14 +54,15 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
     )
 
 
-def _for_phantoms(paper: XDecompoSettings, size: int, pretext_size: int) -> XDecompoSettings:
-    small = _scale_down(paper, epochs=4, size=size, pool_size=300, pretext_size=pretext_size, min_points=8)
+def _for_phantoms(paper: XDecompoSettings, size: int) -> XDecompoSettings:
+    "The pretext has the tuning's size. At another, its few steps would only upset batch normalisation."
+    small = _scale_down(paper, epochs=4, size=size, pool_size=300, pretext_size=size, min_points=8)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
         autoencoder=replace(small.autoencoder, size=24),
-        pretext=replace(small.pretext, batch=16),
-        schedule=replace(small.schedule, batch=16),
+        pretext=replace(small.pretext, epochs=1, batch=16),
+        schedule=replace(small.schedule, batch=16, head_lr=0.015),
     )
 
 
@@ -69,7 +70,7 @@ BRAIN_PROFILES = {
     "paper": BRAIN_PAPER,
     "cpu": _scale_down(BRAIN_PAPER, epochs=15, size=160, pool_size=5_060, pretext_size=128, min_points=20),
     "thorough": _scale_down(BRAIN_PAPER, epochs=50, pool_size=5_060, pretext_size=128, min_points=20),
-    "smoke": _for_phantoms(BRAIN_PAPER, size=128, pretext_size=64),
+    "smoke": _for_phantoms(BRAIN_PAPER, size=96),
 }
 BRAIN_SEEDS = {"paper": 3, "cpu": 1, "thorough": 5, "smoke": 2}
 
@@ -78,11 +79,11 @@ CRC_PROFILES = {
     "paper": CRC_PAPER,
     "cpu": CRC_QUICK,
     "thorough": CRC_QUICK,
-    "smoke": _for_phantoms(CRC_PAPER, size=64, pretext_size=38),
+    "smoke": _for_phantoms(CRC_PAPER, size=48),
 }
 CRC_SEEDS = {"paper": 3, "cpu": 1, "thorough": 1, "smoke": 1}
 
-# %% ../../notebooks/library/studies/profiles.ipynb #027e5889
+# %% ../../notebooks/library/studies/profiles.ipynb #aa86e61a
 BRAIN_DATA = {"labelled images": 3064, "unlabelled images": 253, "labelled files": ".mat"}
 BRAIN_CREDIT = "Cheng et al., PLoS ONE 2015, doi:10.6084/m9.figshare.1512427, CC BY 4.0"
 SMOKE_FOLDS = 2
@@ -94,8 +95,8 @@ def brain_task(parameters: Parameters) -> Task:
         "XDecompo on brain MRI", "Brain MRI (Cheng et al. 2015)", parameters, BRAIN_PROFILES, BRAIN_SEEDS
     )
     if study.smoke:
-        write_phantoms(study.root / "brain")
-        write_phantoms(study.root / "brain-unlabelled", seed=1)
+        write_phantoms(study.root / "brain", hard=True)
+        write_phantoms(study.root / "brain-unlabelled", patients=24, images=1, seed=1, hard=True)
     manifest = study.manifest("brain")
     unlabelled = image_files(study.folder("brain-unlabelled"))
     data = {
@@ -109,10 +110,9 @@ def brain_task(parameters: Parameters) -> Task:
     by_image = [Experiment(backbones, split) for split in image_folds(manifest, val=0.2)]
     by_patient = [Experiment(backbones, split) for split in patient_folds(manifest)]
     credit = BRAIN_CREDIT if len(manifest) == BRAIN_DATA["labelled images"] else ""
-    by_image = by_image[:SMOKE_FOLDS] if study.smoke else by_image
     return Task(study, "Brain", BRAIN, manifest, by_image, by_patient, credit=credit)
 
-# %% ../../notebooks/library/studies/profiles.ipynb #09266d26
+# %% ../../notebooks/library/studies/profiles.ipynb #5cbbd90f
 OFFICIAL_TISSUES = ("ADI", "STR", "TUM")
 STAND_IN_TISSUES = ("adipose", "stroma", "tumor")
 CRC_TITLE = "XDecompo on colorectal histology"
@@ -141,7 +141,7 @@ def crc_tasks(parameters: Parameters) -> list[Task]:
     study = Study(CRC_TITLE, "Stand-in tiles (Kather et al. 2016)", parameters, CRC_PROFILES, CRC_SEEDS)
     if study.smoke:
         classes = ("adipose", "debris", "stroma", "tumor")
-        write_phantoms(study.root / "crc", tissue_phantom, classes, patients=8, shape=(64, 64))
+        write_phantoms(study.root / "crc", tissue_phantom, classes, patients=8, shape=(64, 64), hard=True)
     manifest = study.manifest("crc").drop(columns="mask", errors="ignore")
 
     def experiment(split: Split) -> Experiment:

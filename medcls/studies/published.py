@@ -6,7 +6,8 @@
 __all__ = ['RESULT_METRICS', 'BRAIN', 'CRC', 'BREAST', 'BREAST_OTHERS', 'TableNumbers', 'PublishedPretext', 'FigureNumbers',
            'Published', 'Reported']
 
-# %% ../../notebooks/library/studies/published.ipynb #168cafdf
+# %% ../../notebooks/library/studies/published.ipynb #e47b27f4
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import pandas as pd
 from ..methods.transfer import EXPERIMENT_NAMES
 from ..xdecompo.tuning import DEPTHS
 
-# %% ../../notebooks/library/studies/published.ipynb #cc34bf9f
+# %% ../../notebooks/library/studies/published.ipynb #978e5a63
 class TableNumbers(NamedTuple):
     "The paper's numbers for one data set's tables."
 
@@ -58,12 +59,14 @@ class Published:
     others: dict[str, float]
 
     def scores(self, method: str, depth: str) -> dict[str, float]:
-        "As columns of a table."
+        "As columns of a table. There are none for a method that the paper does not have."
+        if method not in self.results:
+            return {}
         values = self.results[method][DEPTHS.index(depth)]
         return {f"published {metric}": value for metric, value in zip(RESULT_METRICS, values, strict=True)}
 
     def accuracy(self, method: str, depth: str) -> float:
-        return self.scores(method, depth)["published accuracy"]
+        return self.scores(method, depth).get("published accuracy", math.nan)
 
     def gain(self, first: str, second: str, depth: str) -> float:
         return self.accuracy(first, depth) - self.accuracy(second, depth)

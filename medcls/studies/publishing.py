@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXECUTED', 'WITHHELD', 'PRIVATE_PARAMETERS', 'RELATIVE_LINK', 'public_notebook', 'publish']
 
-# %% ../../notebooks/library/studies/publishing.ipynb #080a3dc8
+# %% ../../notebooks/library/studies/publishing.ipynb #427ca88a
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import nbformat
 import pandas as pd
 
+from ..compute.progress import PROGRESS_OUTPUT
 from ..data.files import atomic
 from ..data.outputs import read_contents, to_csv, write_folder
 from ..reporting.forest import plot_forest
@@ -20,7 +21,7 @@ from ..reporting.report import PUBLIC_OUTPUT
 from .answers import CLAIM_COLUMNS
 from .parameters import STUDIES
 
-# %% ../../notebooks/library/studies/publishing.ipynb #e0c2925b
+# %% ../../notebooks/library/studies/publishing.ipynb #88b93d60
 EXECUTED = "executed.ipynb"
 WITHHELD = "This output is not published. Run the study to see it.\n"
 PRIVATE_PARAMETERS = re.compile(r"^(data|out|weights|alexnet_weights) = (\(\n.*\n\)|.*)\n?", re.MULTILINE)
@@ -30,9 +31,10 @@ RELATIVE_LINK = re.compile(r"\]\((?!https?:|#)")
 def _public_outputs(outputs: list[Any]) -> list[Any]:
     kept = []
     for output in outputs:
-        if output.get("name") == "stdout" or output.get("metadata", {}).get(PUBLIC_OUTPUT):
+        metadata = output.get("metadata", {})
+        if output.get("name") == "stdout" or metadata.get(PUBLIC_OUTPUT):
             kept.append(output)
-        elif output.output_type != "stream":
+        elif output.output_type != "stream" and not metadata.get(PROGRESS_OUTPUT):
             kept.append(nbformat.v4.new_output("stream", name="stdout", text=WITHHELD))
     return kept
 
@@ -43,7 +45,7 @@ def public_notebook(executed: Path) -> bytes:
     notebook.metadata.pop("papermill", None)
     for cell in notebook.cells:
         tags = cell.metadata.get("tags", [])
-        cell.metadata = {"tags": tags} if tags else {}
+        cell.metadata = {key: cell.metadata[key] for key in ("tags", "jupyter") if cell.metadata.get(key)}
         if "injected-parameters" in tags:
             cell.source = PRIVATE_PARAMETERS.sub("", cell.source)
         if cell.cell_type == "code":

@@ -90,7 +90,7 @@ def plot_subclasses(classes: Sequence[DividedClass]) -> Plot:
     share_limits(axes)
     return plot
 
-# %% ../../notebooks/library/studies/subclass_results.ipynb #16827b58
+# %% ../../notebooks/library/studies/subclass_results.ipynb #59b1da7b
 def plot_exemplars(classes: Sequence[DividedClass], preprocessing: Preprocessing) -> Plot:
     rows = {}
     for each in classes:
@@ -129,7 +129,7 @@ def subclass_results(task: Task) -> pd.DataFrame:
     section = task.section("image")
     table = _subclass_sizes(task)
     caption = "Each sub-class holds so many training images. The paper's sizes count validation images too."
-    section.table(f"table_{task.published.tables.subclasses}", table, caption)
+    section.table(f"table_{task.published.tables.subclasses}", table, caption, subject="the sub-classes")
 
     classes = divided_classes(task.by_image)
     caption = (

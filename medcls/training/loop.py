@@ -79,7 +79,7 @@ def _draw_batches(n: int, schedule: Schedule) -> Sequence[Tensor]:
     passes = [torch.randperm(n) for _ in range(math.ceil(size / n))]
     return torch.cat(passes)[:size].to(device()).tensor_split(math.ceil(size / schedule.batch))
 
-# %% ../../notebooks/library/training/loop.ipynb #4d25179a
+# %% ../../notebooks/library/training/loop.ipynb #fac48674
 CHECKPOINT_SECONDS = 30
 
 
@@ -133,7 +133,7 @@ class _Run:
         if self.step:
             for generator, state in zip(_generators(), self.random_states, strict=True):
                 generator.set_rng_state(state.cpu())
-        for positions in progress(batches[self.step :], f"epoch {epoch + 1}/{schedule.epochs}"):
+        for positions in progress(batches[self.step :], "training step"):
             _set_rates(self.optimiser, schedule.rate_factor(epoch + self.step / len(batches)))
             self.total_loss += take_step(positions)
             self.step += 1
@@ -150,7 +150,7 @@ def _best_epoch(history: Sequence[Mapping[str, float]], keep: str = "best") -> i
     ranks = [(-record.get("val_accuracy", 0), record["val_loss"]) for record in history]
     return ranks.index(min(ranks))
 
-# %% ../../notebooks/library/training/loop.ipynb #a5fe023d
+# %% ../../notebooks/library/training/loop.ipynb #5fe0a6b4
 def train_network(
     model: nn.Module,
     loss: Loss,
@@ -162,7 +162,7 @@ def train_network(
     "Train `model` on `n` examples and leave it at its best epoch. Returns a row for each epoch."
     run = _Run(model, schedule)
     take_step = replayed(partial(_take_step, loss, run.optimiser))
-    for epoch in progress(range(len(run.history), schedule.epochs), "training"):
+    for epoch in progress(range(len(run.history), schedule.epochs), "training epoch"):
         if schedule.patience and epoch and epoch - _best_epoch(run.history) > schedule.patience:
             break
         [epoch_seed] = np.random.SeedSequence([seed, epoch]).generate_state(1)
