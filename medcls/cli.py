@@ -288,14 +288,13 @@ def export(model: Path, /, *, out: Path, overwrite: bool = False) -> None:
 
     ImageClassifier.load(model).export(out, overwrite)
 
-# %% ../notebooks/library/cli/cli.ipynb #eaec953a
+# %% ../notebooks/library/cli/cli.ipynb #bed4a4c4
 @app.command(sort_key=9)
 def notebooks(folder: Path, /) -> None:
-    "Copy the notebooks to a new folder, to read and run in JupyterLab."
-    from medcls.studies.runner import copy_notebooks
+    "Copy the book of notebooks to a new folder and, at a terminal, open it in JupyterLab."
+    from medcls.book.copying import copy_book, open_book
 
-    copy_notebooks(folder)
-    print(f"Open them with: jupyter lab {folder}")
+    open_book(copy_book(folder))
 
 
 @app.command(sort_key=10)

@@ -28,7 +28,7 @@ LAYERS = [
     ["reporting"],
     ["xdecompo", "breast"],
     ["methods"],
-    ["own", "studies"],
+    ["own", "studies", "book"],
     ["cli", "benchmarks", "__init__"],
 ]
 LEVEL = {package: level for level, row in enumerate(LAYERS) for package in row}

@@ -12,12 +12,13 @@ import pandas as pd
 import psutil
 import pytest
 
+from medcls.compute.entries import shipped_folder
 from medcls.data.files import InputError
 from medcls.data.outputs import read_contents
 from medcls.studies.answers import CLAIM_COLUMNS
 from medcls.studies.parameters import STUDIES
 from medcls.studies.publishing import publish
-from medcls.studies.runner import execute_notebook, notebooks_folder
+from medcls.studies.runner import execute_notebook
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_bad_parameters_are_refused(medcls, arguments, message):
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_notebook_has_its_parameters_and_defaults(study):
-    [path] = notebooks_folder().glob(f"9?_{study}.ipynb")
+    [path] = shipped_folder("notebooks").glob(f"9?_{study}.ipynb")
     [cell] = [c for c in nbformat.read(path, 4).cells if "parameters" in c.metadata.get("tags", [])]
     exec(cell.source, {}, values := {})
     assert values == STUDIES[study]().model_dump()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_MAP', 'TINY', 'Explained', 'grad_cam', 'enlarge', 'heat_maps', 'image_heat']
 
-# %% ../../notebooks/17_grad_cam.ipynb #283faf1d
+# %% ../../notebooks/17_grad_cam.ipynb #86a197dd
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def _start_gradients(layer: nn.Module, inputs: Any, output: Any) -> Tensor:
         raise InputError(NO_MAP)
     return output.detach().float().requires_grad_().clone()  # a copy, which later layers may overwrite
 
-# %% ../../notebooks/17_grad_cam.ipynb #e9b50354
+# %% ../../notebooks/17_grad_cam.ipynb #27961a04
 class Explained(NamedTuple):
     maps: Tensor  # N × h × w, at the feature map's own resolution
     probabilities: Tensor  # N: the model's probability of each target
@@ -81,7 +81,7 @@ def grad_cam(
     probabilities = cam.outputs.detach().softmax(1).cpu()
     return Explained(torch.from_numpy(maps), probabilities[torch.arange(len(targets)), targets.cpu()])
 
-
+# %% ../../notebooks/17_grad_cam.ipynb #2a28936f
 TINY = 1e-7  # spares a blank map from a division by zero
 
 

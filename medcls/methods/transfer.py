@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXPERIMENTS', 'EXPERIMENT_NAMES', 'CONTROLS', 'TransferPlan', 'Transfer']
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #9c35e18e
+# %% ../../notebooks/22_transfer_experiments.ipynb #d5546e0b
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -23,7 +23,7 @@ from ..training.budgets import Budget, useful_steps
 from ..training.fitting import Trained, learned_backbone
 from ..training.schedules import BATCH, one_cycle
 
-# %% ../../notebooks/22_transfer_experiments.ipynb #9a05f11e
+# %% ../../notebooks/22_transfer_experiments.ipynb #a7ac66a5
 @dataclass(frozen=True)
 class TransferPlan:
     "Where the network starts, and how it is trained."
@@ -51,6 +51,8 @@ EXPERIMENT_NAMES = {
     "4a": "photographs first, augmented",
     "4b": "microscopy first, augmented",
 }
+
+# %% ../../notebooks/22_transfer_experiments.ipynb #aadfbfda
 CONTROLS = {
     "from scratch, as many steps": TransferPlan(long=True),
     "photographs first, equal size": TransferPlan("different-domain", equal_size=True),

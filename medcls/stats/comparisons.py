@@ -6,7 +6,7 @@
 __all__ = ['SIGN_FLIPS', 'UNCLEAR', 'Gain', 'paired_gain', 'holm', 'compare_pairs', 'describe_comparisons', 'resampled_aucs',
            'resampled_error', 'auc_gains']
 
-# %% ../../notebooks/32_comparisons.ipynb #3d39dbeb
+# %% ../../notebooks/32_comparisons.ipynb #6bfd7a18
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ from .metric_intervals import Sample, bootstrap
 from .metrics import class_metrics
 from .predictions import ALPHA, Tables, correct
 
-# %% ../../notebooks/32_comparisons.ipynb #8c08b4de
+# %% ../../notebooks/32_comparisons.ipynb #ae1267bc
 SIGN_FLIPS = 4999
 
 
@@ -56,7 +56,7 @@ class Gain(NamedTuple):
     def __str__(self) -> str:
         return str(Interval(self.gain, self.low, self.high))
 
-
+# %% ../../notebooks/32_comparisons.ipynb #eb084aa4
 def _values(table: pd.DataFrame, column: str | None) -> pd.Series:
     return table[column] if column else correct(table)
 

@@ -8,7 +8,7 @@ __all__ = ['RESAMPLES', 'RESAMPLE_CHUNKS', 'Interval', 'group_numbers', 'resampl
            'with_seeds', 'mean_share', 'accuracy', 'accuracies', 'patient_error', 'mean_error', 'student_interval',
            'mean_interval']
 
-# %% ../../notebooks/31_intervals.ipynb #0a71cecc
+# %% ../../notebooks/31_intervals.ipynb #46685f02
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Interval(NamedTuple):
     def __str__(self) -> str:
         return f"{self.value:z.1f} ({self.low:z.1f} to {self.high:z.1f})"
 
-# %% ../../notebooks/31_intervals.ipynb #527f6026
+# %% ../../notebooks/31_intervals.ipynb #801e36c3
 RESAMPLES = 2000
 RESAMPLE_CHUNKS = 20  # so that the resamples × images weights are never all in memory
 
@@ -60,7 +60,7 @@ def resampled_sums(totals: Array) -> Array:
     "(1 + resamples) × columns: the sums of groups × columns `totals`."
     return np.concatenate([weights @ totals for weights in resamples(len(totals))])
 
-
+# %% ../../notebooks/31_intervals.ipynb #d823206e
 def typical_size(counts: Array) -> Array:
     "For each column of groups × columns `counts`, the size of the average image's group."
     return np.square(counts).sum(0) / counts.sum(0).clip(1)
@@ -89,7 +89,7 @@ def share_interval(values: Any, groups: Any) -> Interval:
     seen = means[1:] * (1 - unseen)
     return interval_between(means[0], seen, seen + unseen)
 
-# %% ../../notebooks/31_intervals.ipynb #3876984a
+# %% ../../notebooks/31_intervals.ipynb #43f3b1a0
 class Error(NamedTuple):
     "The variance of an estimate, and the degrees of freedom of that variance."
 
@@ -110,7 +110,7 @@ class Error(NamedTuple):
         "The chance of an error as large as `distance`, either way."
         return float(2 * stats.t.sf(abs(distance) / np.sqrt(self.variance), self.freedom))
 
-
+# %% ../../notebooks/31_intervals.ipynb #fff45c18
 def seed_weights(table: pd.DataFrame) -> Array:
     "Seeds × rows: 1 where the row of `table` is from that seed."
     numbers = group_numbers(table["seed"]) if "seed" in table else np.zeros(len(table), int)
