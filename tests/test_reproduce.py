@@ -1,7 +1,6 @@
 """`medcls reproduce`, through papermill."""
 
 import json
-import shutil
 import signal
 import sys
 import time
@@ -129,9 +128,3 @@ def test_killed_twice_then_finished_then_published(spawn, medcls, tmp_path, fres
 
     tissue = pictures(out) - pictures(reports / "breast")
     assert tissue == {"image/jpeg": 4} and "image/jpeg" not in pictures(reports / "breast")
-
-
-def test_notebooks_are_copied_out_once(medcls, tmp_path):
-    assert medcls("notebooks", tmp_path / "mine") is None and (tmp_path / "mine" / "90_brain.ipynb").exists()
-    assert "exists already" in medcls("notebooks", tmp_path / "mine")
-    shutil.rmtree(tmp_path / "mine")

@@ -81,7 +81,7 @@ def require_readable(scanned: pd.DataFrame) -> pd.DataFrame:
         raise InputError(f"{errors.iloc[0]}.{more}")
     return scanned
 
-# %% ../../notebooks/library/data/audit.ipynb #a4c59fd8
+# %% ../../notebooks/library/data/audit.ipynb #2f324344
 def _differing(rows: pd.DataFrame, same: str, differs: str, problem: str) -> pd.DataFrame:
     "The rows whose column `differs` is not that of the first row with the `same` value."
     firsts = rows.drop_duplicates(same).set_index(same, drop=False)
@@ -122,5 +122,5 @@ def find_problems(scanned: pd.DataFrame, faults: Sequence[Fault] = ()) -> pd.Dat
 def summarise_problems(problems: pd.DataFrame) -> str:
     "The result of `find_problems` in one sentence."
     counts = problems.problem.value_counts(sort=False)
-    listed = ", ".join(f"{problem}: {count}" for problem, count in counts.items())
-    return f"The audit found {listed or 'no problem'}."
+    listed = ", ".join(f"{problem} ({count:,})" for problem, count in counts.items())
+    return f"The audit found: {listed}." if listed else "The audit found no problem."

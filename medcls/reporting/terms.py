@@ -8,11 +8,11 @@ __all__ = ['TERMS', 'SPELLINGS', 'terms_in', 'title_of']
 # %% ../../notebooks/library/reporting/terms.ipynb #56603b3a
 import re
 
-# %% ../../notebooks/library/reporting/terms.ipynb #8e3d8eae
+# %% ../../notebooks/library/reporting/terms.ipynb #47f5da40
 TERMS = {
     "4S-DT": "A pretext on a stacked autoencoder's clusters, then two sub-classes for each class.",
     "AP": "Affinity propagation, a clustering that chooses how many clusters there are.",
-    "AUC": "The area under the ROC curve: 50 is chance, and 100 is a perfect ranking.",
+    "AUC": "The area under the ROC curve: one half is chance, and the whole is a perfect ranking.",
     "BACH": "400 photographs of stained breast tissue, in four classes.",
     "Baseline": "An ImageNet network that is tuned on the plain classes.",
     "Brier": "The squared error of the probabilities. Lower is better.",

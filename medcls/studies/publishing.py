@@ -21,7 +21,7 @@ from ..reporting.report import PUBLIC_OUTPUT
 from .answers import CLAIM_COLUMNS
 from .parameters import STUDIES
 
-# %% ../../notebooks/library/studies/publishing.ipynb #88b93d60
+# %% ../../notebooks/library/studies/publishing.ipynb #228df263
 EXECUTED = "executed.ipynb"
 WITHHELD = "This output is not published. Run the study to see it.\n"
 PRIVATE_PARAMETERS = re.compile(r"^(data|out|weights|alexnet_weights) = (\(\n.*\n\)|.*)\n?", re.MULTILINE)
@@ -51,7 +51,7 @@ def public_notebook(executed: Path) -> bytes:
         if cell.cell_type == "code":
             cell.outputs = _public_outputs(cell.outputs)
         else:
-            cell.source = RELATIVE_LINK.sub("](../../notebooks/", cell.source)
+            cell.source = RELATIVE_LINK.sub("](../../notebooks/", cell.source).replace("notebooks/../", "")
     return nbformat.writes(notebook).encode()
 
 # %% ../../notebooks/library/studies/publishing.ipynb #0e48cc1a
