@@ -47,6 +47,11 @@ def test_a_chapter_shows_all_its_pictures_before_any_check(chapter):
     assert max(pictures) < min(checks)
 
 
+@pytest.mark.parametrize("name", ["93_benchmarks", "tutorial"])
+def test_papermill_can_set_a_notebooks_settings(name):
+    assert papermill.inspect_notebook(str(NOTEBOOKS / f"{name}.ipynb"))
+
+
 def test_the_tutorial_runs_twice_on_a_folder_of_photographs(tmp_path):
     data = tmp_path / "my photos"
     rng = np.random.default_rng(0)

@@ -21,7 +21,7 @@ from ..data.outputs import write_folder
 from .report import Report, ReportItem
 from .terms import terms_in
 
-# %% ../../notebooks/library/reporting/pages.ipynb #8ca8f394
+# %% ../../notebooks/library/reporting/pages.ipynb #dd4e35a8
 STYLE_SHEET = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 2px solid #0173b2; margin-top: 2.5rem }
@@ -49,7 +49,7 @@ nav b { display: block; break-after: avoid }
 .zoom:has(:focus-visible) { outline: 2px solid #0173b2 }
 .zoom :checked + span { position: fixed; inset: 0; z-index: 1; display: flex; overflow: auto;
   background: white; cursor: zoom-out }
-.zoom :checked + span img { margin: auto; max-width: none; min-width: 100% }
+.zoom :checked + span img { flex: none; margin: auto; max-width: none; min-width: 100% }
 """
 
 # %% ../../notebooks/library/reporting/pages.ipynb #6f72a26d

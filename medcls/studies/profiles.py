@@ -30,7 +30,7 @@ from medcls.xdecompo.pretraining import (
     XDecompoSettings,
 )
 
-# %% ../../notebooks/library/studies/profiles.ipynb #700a0c53
+# %% ../../notebooks/library/studies/profiles.ipynb #bb9d99ae
 MIN_CLUSTERED = 0.1
 BRAIN_PAPER = XDecompoSettings(min_clustered=MIN_CLUSTERED)
 CRC_PAPER = XDecompoSettings(
@@ -56,13 +56,13 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
 
 def _for_phantoms(paper: XDecompoSettings, size: int) -> XDecompoSettings:
     "The pretext has the tuning's size. At another, its few steps would only upset batch normalisation."
-    small = _scale_down(paper, epochs=4, size=size, pool_size=300, pretext_size=size, min_points=8)
+    small = _scale_down(paper, epochs=6, size=size, pool_size=300, pretext_size=size, min_points=8)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
         autoencoder=replace(small.autoencoder, size=24),
         pretext=replace(small.pretext, epochs=1, batch=16),
-        schedule=replace(small.schedule, batch=16, head_lr=0.015),
+        schedule=replace(small.schedule, batch=16),
     )
 
 
