@@ -14,7 +14,7 @@ from ..data.splits import Split
 from ..methods.validation import Trial
 from ..stats.predictions import Tables
 
-# %% ../../notebooks/library/studies/runs.ipynb #1436a1bc
+# %% ../../notebooks/library/studies/runs.ipynb #62269916
 @dataclass(frozen=True, eq=False)
 class Batch:
     trials: Sequence[Trial]
@@ -22,11 +22,12 @@ class Batch:
     def __fingerprint__(self) -> list[Any]:
         splits = self.splits
         methods = list(dict.fromkeys(trial.method for trial in self.trials))
-        places = [
-            {"split": splits.index(each.split), "method": methods.index(each.method)} for each in self.trials
+        trials = [
+            [trial.name, splits.index(trial.split), methods.index(trial.method), trial.seed, trial.calibrated]
+            for trial in self.trials
         ]
-        trials = [vars(trial) | place for trial, place in zip(self.trials, places, strict=True)]
-        return [Trial, splits, methods, trials]
+        budgets = [(trial.budget.minutes, trial.budget.steps) for trial in self.trials]
+        return [Trial, splits, methods, trials, budgets]
 
     @property
     def splits(self) -> list[Split]:
