@@ -34,7 +34,7 @@ def _listening_for_waits() -> Iterator[list[warnings.WarningMessage]]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-# %% ../../notebooks/library/compute/replay.ipynb #45054f92
+# %% ../../notebooks/library/compute/replay.ipynb #f681ec88
 REHEARSALS = 3  # steps that run as usual first; the first of them loads kernels and may wait
 LARGEST_SHARE = 0.25  # of the free memory, that a step may need
 
@@ -50,7 +50,7 @@ class _Recording(NamedTuple):
     positions: Tensor
     loss: Tensor
 
-
+# %% ../../notebooks/library/compute/replay.ipynb #c9828bb4
 class _ReplayedStep:
     def __init__(self, step: Step) -> None:
         self.step = step

@@ -139,7 +139,7 @@ def _page(report: Report, provenance: Mapping[str, Any]) -> bytes:
     )
     return page.encode()
 
-# %% ../../notebooks/library/reporting/pages.ipynb #242f3095
+# %% ../../notebooks/library/reporting/pages.ipynb #5c6030c4
 INDEX = """{% macro text(words) %}{{ words | replace("<", "&lt;") }}{% endmacro -%}
 # {{ report.title }}
 {% if report.answer %}
@@ -178,7 +178,7 @@ Ranges in brackets are 95% intervals.
 {% for term, meaning in terms.items() %}- **{{ term }}**: {{ meaning }}
 {% endfor %}"""
 
-
+# %% ../../notebooks/library/reporting/pages.ipynb #e6b6ee26
 def markdown_table(table: bytes) -> str:
     "A CSV file of our own words and numbers, as Markdown."
     header, *rows = csv.reader(io.StringIO(table.decode()))

@@ -56,7 +56,7 @@ class Gain(NamedTuple):
     def __str__(self) -> str:
         return str(Interval(self.gain, self.low, self.high))
 
-# %% ../../notebooks/32_comparisons.ipynb #eb084aa4
+# %% ../../notebooks/32_comparisons.ipynb #a9578ae4
 def _values(table: pd.DataFrame, column: str | None) -> pd.Series:
     return table[column] if column else correct(table)
 
@@ -81,10 +81,10 @@ def _sign_flip_p(difference: pd.Series) -> float:
 
 def paired_gain(first: pd.DataFrame, second: pd.DataFrame, column: str | None = None) -> Gain:
     "How far `first` exceeds `second` in accuracy, or in the mean of `column`."
-    first, second = _shared_runs(first, second), _shared_runs(second, first)
-    ours, theirs = (
-        _values(table, column).groupby([table.group, table.image]).mean() for table in (first, second)
-    )
+    first = _shared_runs(first, second)
+    second = _shared_runs(second, first)
+    ours = _values(first, column).groupby([first.group, first.image]).mean()
+    theirs = _values(second, column).groupby([second.group, second.image]).mean()
     if not ours.index.equals(theirs.index):
         raise ValueError("A paired comparison needs the same images on both sides.")
     difference = ours - theirs

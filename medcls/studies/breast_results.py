@@ -77,7 +77,7 @@ def detailed_results(outcome: Outcome) -> None:
     runs = accuracies(pd.concat(outcome.tested.values()), "method", "fold", "seed")
     section.figure("spread", plot_spread(runs, "method", "fold"), "Each mark is the accuracy of one run.")
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #96df658a
+# %% ../../notebooks/library/studies/breast_results.ipynb #37ba3761
 TRANSFER_CLAIMS = {
     ("4b", "2"): "microscopy first beats training from scratch",
     ("4b", "4a"): "microscopy first beats photographs first",
@@ -96,7 +96,7 @@ CONTROL_PAIRS = [
     AGAINST_IMAGENET,
 ]
 
-
+# %% ../../notebooks/library/studies/breast_results.ipynb #9dde14d0
 def _claim(
     task: BreastTask, outcome: Outcome, text: str, pair: tuple[str, str], published: float, leads: bool
 ) -> None:

@@ -116,7 +116,7 @@ def _idc_targets(study: Study, parameters: Parameters, sources: dict[str, pd.Dat
         ),
     ]
 
-# %% ../../notebooks/library/studies/breast_task.ipynb #f2b807a7
+# %% ../../notebooks/library/studies/breast_task.ipynb #0e5be989
 @dataclass(frozen=True, eq=False)
 class BreastTask:
     "BACH under each protocol, the one by image first, and IDC with all its patients and with few."
@@ -143,7 +143,7 @@ BREAST_DATA = {
     "different-domain classes": 20,
 }
 
-
+# %% ../../notebooks/library/studies/breast_task.ipynb #792f0d33
 def _write_phantom_sets(root: Path) -> None:
     classes = ("Benign", "InSitu", "Invasive", "Normal")
     write_phantoms(root / "bach", tissue_phantom, classes, patients=6, images=2, shape=(96, 128), hard=True)
@@ -170,7 +170,7 @@ def _describe_data(manifest: pd.DataFrame, sources: dict[str, pd.DataFrame]) -> 
         "different-domain classes": sources["different-domain"].label.nunique(),
     }
 
-
+# %% ../../notebooks/library/studies/breast_task.ipynb #59f030f4
 def _bach_splits(manifest: pd.DataFrame, profile: str) -> dict[str, list[Split]]:
     by_image = image_folds(manifest, VAL_SHARE)
     if profile == "thorough":

@@ -31,7 +31,7 @@ from .tasks import Task, depth_of, xdecompo_of
 from ..training.fitting import LabelledArray, labelled_pixels
 from ..xdecompo.tuning import above_trunk, assemble
 
-# %% ../../notebooks/library/studies/explanations.ipynb #91930cd1
+# %% ../../notebooks/library/studies/explanations.ipynb #9b41d836
 class Explainable(NamedTuple):
     "A tuned model, in the two forms that explanations need."
 
@@ -68,7 +68,7 @@ def finer_maps(trial: Trial, rows: pd.DataFrame) -> dict[str, Tensor]:
     finer = [heat_maps(model, images, name) for name in finer_stages(model)]
     return {f"LayerCAM, {maps.shape[1]} × {maps.shape[2]}": maps for maps in finer}
 
-
+# %% ../../notebooks/library/studies/explanations.ipynb #67137294
 def has_masks(task: Task) -> bool:
     return "mask" in task.manifest and bool(task.manifest["mask"].notna().all())
 

@@ -95,7 +95,7 @@ def _sweep_summary(clusterers: Mapping[AutoencoderKind, AutoDBSCAN]) -> pd.DataF
     shown = pd.concat([best[best.score > 0], sweep[sweep["at"] == "knee"]]).drop_duplicates()
     return shown.sort_values(["autoencoder", "dimensions"])
 
-# %% ../../notebooks/library/studies/pretext_results.ipynb #ca4ffdd2
+# %% ../../notebooks/library/studies/pretext_results.ipynb #4fbc1577
 def _train_pretext(backbones: PretrainedBackbones, kind: AutoencoderKind) -> float:
     return backbones[kind].pretext.accuracy
 
@@ -136,7 +136,7 @@ def _describe_pretext(row: Mapping[str, Any]) -> str:
     ]
     return " ".join(sentences)
 
-
+# %% ../../notebooks/library/studies/pretext_results.ipynb #1351e916
 def pretext_results(task: Task) -> pd.DataFrame:
     "The paper's Table 4, and the search behind it."
     section = task.section(POOL_SPLIT)

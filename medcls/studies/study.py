@@ -39,7 +39,7 @@ def with_parameters(settings: Any, parameters: Parameters) -> Any:
     schedule = replace(settings.schedule, epochs=parameters.epochs or settings.schedule.epochs)
     return replace(settings, schedule=schedule, **named)
 
-# %% ../../notebooks/library/studies/study.ipynb #d49ac94b
+# %% ../../notebooks/library/studies/study.ipynb #993c6009
 SPLIT_NAMES = {
     "image": "by image, as in the paper",
     "patient": "by patient",
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
     other_data: bool
     leads: bool
 
-
+# %% ../../notebooks/library/studies/study.ipynb #f3ebeb24
 class Study:
     "One run of a study. `profiles` and `seeds` are by the name of a profile."
 
