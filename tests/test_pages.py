@@ -20,7 +20,7 @@ def test_a_page_has_the_answer_then_contents_then_the_papers_order(tmp_path):
     headings = re.findall(r'<h3 id="tables-(\w+)"', page)
     assert headings == ["table_2", "table_9", "table_11", "ablations"]
     assert page.index(">No.<") < page.index("<nav>") < page.index("<h3")
-    assert set(re.findall(r'href="#([^"]+)"', page)) == set(re.findall(r' id="([^"]+)"', page))
+    assert set(re.findall(r'href="#([^"]+)"', page)) == set(re.findall(r'<h. id="([^"]+)"', page))
     assert re.findall(r"<dt>(.+?)</dt>", page) == ["AP", "SAE"]
 
 

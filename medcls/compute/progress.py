@@ -46,9 +46,9 @@ def _destination() -> Any:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return _NotebookLine() if hasattr(shell, "kernel") and HEADLESS not in os.environ else sys.stderr
 
-# %% ../../notebooks/library/compute/progress.ipynb #01e16b48
+# %% ../../notebooks/library/compute/progress.ipynb #24f56fee
 QUIET_SECONDS = 3
-BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {remaining} left{postfix}"
+BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {elapsed}<{remaining}{postfix}"
 _open_bars: list[Any] = []  # at most one
 
 

@@ -21,7 +21,7 @@ from ..data.outputs import write_folder
 from .report import Report, ReportItem
 from .terms import terms_in
 
-# %% ../../notebooks/library/reporting/pages.ipynb #dd4e35a8
+# %% ../../notebooks/library/reporting/pages.ipynb #fe446594
 STYLE_SHEET = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 2px solid #0173b2; margin-top: 2.5rem }
@@ -43,6 +43,9 @@ nav b { display: block; break-after: avoid }
 .answer { font-size: 19px; font-weight: 600; border-left: 4px solid #0173b2; padding-left: 1rem }
 .scroll { overflow: auto; max-height: 32rem }
 .caption { color: #555 }
+a label { pointer-events: none }
+:root:has(base[href]) a label { pointer-events: auto; cursor: pointer }
+.stop { position: absolute; width: 1px; opacity: 0; scroll-margin-bottom: 90vh }
 .zoom { display: block; cursor: zoom-in }
 .zoom input { position: fixed; top: 0; opacity: 0 }
 .zoom img { max-width: 100% }
@@ -52,10 +55,17 @@ nav b { display: block; break-after: avoid }
 .zoom :checked + span img { flex: none; margin: auto; max-width: none; min-width: 100% }
 """
 
-# %% ../../notebooks/library/reporting/pages.ipynb #6f72a26d
+# %% ../../notebooks/library/reporting/pages.ipynb #b62b135b
 PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>{{ report.title }}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>{{ style | safe }}</style>
+{% macro link(goal, text) -%}
+<a href="#{{ goal }}"><label for="at-{{ goal }}">{{ text }}</label></a>
+{%- endmacro -%}
+{% macro heading(tag, goal, text) -%}
+<{{ tag }} id="{{ goal }}"><input id="at-{{ goal }}" class="stop" tabindex="-1" readonly aria-hidden="true">
+{{- text }}{% if tag == "h3" %} {{ link("contents", "contents") }}{% endif %}</{{ tag }}>
+{%- endmacro -%}
 {% macro show(item) -%}
 {% if item.kind == "figures" -%}
 <label class="zoom" title="Click to enlarge, and again to go back">
@@ -70,31 +80,30 @@ PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>{{ report.
 {% for item in report.items if item.leads -%}
 {{ show(item) }}<p class="caption">{{ item.caption }}</p>
 {% endfor -%}
-<h2 id="contents">Contents</h2>
+{{ heading("h2", "contents", "Contents") }}
 <nav>
-<b><a href="#findings">Findings</a></b>
-{% for heading, items in parts.items() -%}
-<b>{{ heading }}</b>
-<ul>{% for item in items %}
-<li><a href="#{{ item.kind }}-{{ item.name }}">{{ item.title }}</a>{% endfor %}</ul>
+<b>{{ link("findings", "Findings") }}</b>
+{% for part, items in parts.items() -%}
+<b>{{ part }}</b>
+<ul>{% for item in items %}<li>{{ link(item.kind ~ "-" ~ item.name, item.title) }}</li>{% endfor %}</ul>
 {% endfor -%}
-<b><a href="#terms">Terms and abbreviations</a></b>
-<b><a href="#provenance">Provenance</a></b>
+<b>{{ link("terms", "Terms and abbreviations") }}</b>
+<b>{{ link("provenance", "Provenance") }}</b>
 </nav>
-<h2 id="findings">Findings</h2>
+{{ heading("h2", "findings", "Findings") }}
 <p class="caption">Ranges in brackets are 95% intervals.</p>
 <ul>{% for finding in report.findings if finding != answer %}<li>{{ finding }}</li>{% endfor %}</ul>
-{% for heading, items in parts.items() -%}
-<h2>{{ heading }}</h2>
+{% for part, items in parts.items() -%}
+<h2>{{ part }}</h2>
 {% for item in items -%}
-<h3 id="{{ item.kind }}-{{ item.name }}">{{ item.title }} <a href="#contents">contents</a></h3>
+{{ heading("h3", item.kind ~ "-" ~ item.name, item.title) }}
 <p class="caption">{{ item.caption }}</p>
 {{ show(item) }}
 {% endfor -%}
 {% endfor -%}
-<h2 id="terms">Terms and abbreviations</h2>
+{{ heading("h2", "terms", "Terms and abbreviations") }}
 <dl>{% for term, meaning in terms.items() %}<dt>{{ term }}</dt><dd>{{ meaning }}</dd>{% endfor %}</dl>
-<h2 id="provenance">Provenance</h2>
+{{ heading("h2", "provenance", "Provenance") }}
 <dl>{% for name, value in provenance.items() %}<dt>{{ name }}</dt><dd>{{ value }}</dd>{% endfor %}</dl>
 </html>"""
 

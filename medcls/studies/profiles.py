@@ -83,7 +83,7 @@ CRC_PROFILES = {
 }
 CRC_SEEDS = {"paper": 3, "cpu": 1, "thorough": 1, "smoke": 1}
 
-# %% ../../notebooks/library/studies/profiles.ipynb #aa86e61a
+# %% ../../notebooks/library/studies/profiles.ipynb #55775834
 BRAIN_DATA = {"labelled images": 3064, "unlabelled images": 253, "labelled files": ".mat"}
 BRAIN_CREDIT = "Cheng et al., PLoS ONE 2015, doi:10.6084/m9.figshare.1512427, CC BY 4.0"
 SMOKE_FOLDS = 2
@@ -95,8 +95,8 @@ def brain_task(parameters: Parameters) -> Task:
         "XDecompo on brain MRI", "Brain MRI (Cheng et al. 2015)", parameters, BRAIN_PROFILES, BRAIN_SEEDS
     )
     if study.smoke:
-        write_phantoms(study.root / "brain", hard=True)
-        write_phantoms(study.root / "brain-unlabelled", patients=24, images=1, seed=1, hard=True)
+        write_phantoms(study.root / "brain", patients=24, images=2, hard=True)
+        write_phantoms(study.root / "brain-unlabelled", patients=48, images=1, seed=1, hard=True)
     manifest = study.manifest("brain")
     unlabelled = image_files(study.folder("brain-unlabelled"))
     data = {
