@@ -64,9 +64,13 @@ def test_the_tutorial_runs_twice_on_a_folder_of_photographs(tmp_path):
     beside = tmp_path / "book"
     beside.mkdir()
 
-    for _ in range(2):
-        settings = {"data": str(data), "minutes": 0.02}
-        executed = papermill.execute_notebook(NOTEBOOKS / "tutorial.ipynb", None, settings, cwd=beside)
+    twice = nbformat.read(NOTEBOOKS / "tutorial.ipynb", 4)
+    [settings] = [cell for cell in twice.cells if "parameters" in cell.metadata.get("tags", [])]
+    settings.source = f"data = {str(data)!r}\nminutes = 0.02"
+    twice.cells = [
+        nbformat.v4.new_code_cell(cell.source) for cell in 2 * twice.cells if cell.cell_type == "code"
+    ]
+    executed = papermill.execute_notebook(twice, None, cwd=beside)
     assert {path: path.stat().st_mtime_ns for path in data.rglob("*")} == before
     assert list(ImageClassifier.load(beside / "tutorial-my photos").classes_) == ["Mole", "not a mole"]
     assert (beside / "tutorial-my photos-details" / "report.html").exists()

@@ -40,7 +40,7 @@ def judged_claims(study: Study) -> pd.DataFrame:
         rows.append(asdict(claim) | claim.ours.columns("ours") | claim.verdict(scale)._asdict() | about)
     return pd.DataFrame(rows)[CLAIM_COLUMNS].sort_values("primary", ascending=False, kind="stable")
 
-# %% ../../notebooks/library/studies/answers.ipynb #005f8e67
+# %% ../../notebooks/library/studies/answers.ipynb #d0a34b06
 ANSWERS = {
     "replicated": "Yes.",
     "smaller than published": "Not by as much as published, if at all.",
@@ -58,12 +58,12 @@ def plain_answer(question: str, leading: pd.DataFrame) -> str:
     if not first.verdict:
         return f"{question} {ANSWERS['']} {measured} on them."
     published = "" if math.isnan(first.published) else f", where the paper reports {first.published:.1f}"
+    answer = ANSWERS[first.verdict]
+    if first.verdict == "undecided":
+        answer = f"{answer.removesuffix('.')}, because {first.reason}."
     counts = leading.verdict.value_counts()
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if verdict in counts)
-    return (
-        f"{question} {ANSWERS[first.verdict]} {measured}{published}. "
-        f"The verdicts on the main claims: {tally}."
-    )
+    return f"{question} {answer} {measured}{published}. The verdicts on the main claims: {tally}."
 
 
 def small_table(claims: pd.DataFrame) -> pd.DataFrame:

@@ -30,7 +30,7 @@ from medcls.xdecompo.pretraining import (
     XDecompoSettings,
 )
 
-# %% ../../notebooks/library/studies/profiles.ipynb #bb9d99ae
+# %% ../../notebooks/library/studies/profiles.ipynb #d94f6874
 MIN_CLUSTERED = 0.1
 BRAIN_PAPER = XDecompoSettings(min_clustered=MIN_CLUSTERED)
 CRC_PAPER = XDecompoSettings(
@@ -54,9 +54,9 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
     )
 
 
-def _for_phantoms(paper: XDecompoSettings, size: int) -> XDecompoSettings:
+def _for_phantoms(paper: XDecompoSettings, size: int, epochs: int) -> XDecompoSettings:
     "The pretext has the tuning's size. At another, its few steps would only upset batch normalisation."
-    small = _scale_down(paper, epochs=6, size=size, pool_size=300, pretext_size=size, min_points=8)
+    small = _scale_down(paper, epochs, size=size, pool_size=300, pretext_size=size, min_points=8)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
@@ -70,7 +70,7 @@ BRAIN_PROFILES = {
     "paper": BRAIN_PAPER,
     "cpu": _scale_down(BRAIN_PAPER, epochs=15, size=160, pool_size=5_060, pretext_size=128, min_points=20),
     "thorough": _scale_down(BRAIN_PAPER, epochs=50, pool_size=5_060, pretext_size=128, min_points=20),
-    "smoke": _for_phantoms(BRAIN_PAPER, size=96),
+    "smoke": _for_phantoms(BRAIN_PAPER, size=96, epochs=6),
 }
 BRAIN_SEEDS = {"paper": 3, "cpu": 1, "thorough": 5, "smoke": 2}
 
@@ -79,7 +79,7 @@ CRC_PROFILES = {
     "paper": CRC_PAPER,
     "cpu": CRC_QUICK,
     "thorough": CRC_QUICK,
-    "smoke": _for_phantoms(CRC_PAPER, size=48),
+    "smoke": _for_phantoms(CRC_PAPER, size=48, epochs=2),
 }
 CRC_SEEDS = {"paper": 3, "cpu": 1, "thorough": 1, "smoke": 1}
 
