@@ -6,17 +6,14 @@ import torch
 
 from medcls import ImageClassifier
 from medcls.compute.decoding import decode
-from medcls.compute.devices import autocast, place, seeded
+from medcls.compute.devices import autocast, place
 from medcls.compute.disk_arrays import batch_reader
 from medcls.compute.jobs import Executor
-from medcls.compute.replay import replayed
 from medcls.data.augmentation import augment_histology, augment_scan
 from medcls.data.preprocessing import Preprocessing
 from medcls.models.backbones import load_backbone
-from medcls.models.hybrid import HYBRID_FROM_SCRATCH
 from medcls.studies.checking import TOLERANCE, agreement
-from medcls.training.fitting import Blueprint, labelled_pixels, train_classifier
-from medcls.training.schedules import Schedule
+from medcls.training.fitting import Blueprint
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SMALL = Preprocessing(64)
@@ -61,31 +58,6 @@ def test_a_seeded_transformer_repeats(scans, tmp_path, monkeypatch):
         return fitted.model_.classifier.state_dict()
 
     torch.testing.assert_close(weights("first"), weights("second"), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
-def test_replayed_steps_train_the_same_network(optimiser, manifest, fresh_cache, monkeypatch):
-    examples = labelled_pixels(manifest, SMALL)
-    schedule = Schedule(3, 7, 1e-3, optimiser=optimiser, cycle=True)
-    replays = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-
-    def weights():
-        with seeded(0):
-            model = Blueprint.on(HYBRID_FROM_SCRATCH, "abc", SMALL).build()
-        train_classifier(model, examples, examples, schedule, 0, augment_histology)
-        return model.state_dict()
-
-    fast = weights()
-    assert replays
-    monkeypatch.setattr("medcls.training.loop.replayed", lambda step: step)
-    torch.testing.assert_close(fast, weights(), atol=0, rtol=0)
-
-
-def test_a_step_that_waits_for_the_card_is_not_replayed():
-    step = replayed(lambda positions: positions.sum() * positions.max().item())
-    assert [step(torch.tensor([n], device="cuda")).item() for n in range(8)] == [n * n for n in range(8)]
 
 
 def test_workers_reach_the_cards(fresh_cache):

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'Loss', 'CHECKPOINT_SECONDS', 'train_network']
 
-# %% ../../notebooks/library/training/loop.ipynb #5c4099de
+# %% ../../notebooks/library/training/loop.ipynb #a0bf5d70
 import copy
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +21,11 @@ from torch import Tensor, nn
 from ..compute.devices import autocast, device, place, seeded
 from ..compute.entries import entry_file
 from ..compute.progress import progress
-from ..compute.replay import Step, replayed
 from ..compute.threads import allocated_cores, torch_threads
 from ..data.files import InputError, atomic
 from .schedules import Schedule
 
-# %% ../../notebooks/library/training/loop.ipynb #d6c63ac4
+# %% ../../notebooks/library/training/loop.ipynb #9b55218f
 MOMENTUM = 0.9
 
 
@@ -37,22 +35,10 @@ def _make_optimiser(model: nn.Module, schedule: Schedule) -> torch.optim.Optimiz
         if parameter.requires_grad:
             own_rate = schedule.head_lr if name.startswith("head.") else None
             by_rate[own_rate or schedule.lr].append(parameter)
-    on_cuda = device().type == "cuda"  # a replayed step reads its rate and its step count on the card
-    groups = [
-        {"params": parameters, "lr": torch.tensor(rate, device=device()) if on_cuda else rate, "peak": rate}
-        for rate, parameters in by_rate.items()
-    ]
+    groups = [{"params": parameters, "lr": rate, "peak": rate} for rate, parameters in by_rate.items()]
     if schedule.optimiser == "sgd":
         return torch.optim.SGD(groups, momentum=MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
-    return torch.optim.AdamW(groups, weight_decay=schedule.weight_decay, fused=True, capturable=on_cuda)
-
-
-def _set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
-    for group in optimiser.param_groups:
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(group["peak"] * factor)
-        else:
-            group["lr"] = group["peak"] * factor
+    return torch.optim.AdamW(groups, weight_decay=schedule.weight_decay, fused=True)
 
 
 def _set_training_mode(model: nn.Module) -> None:
@@ -60,17 +46,8 @@ def _set_training_mode(model: nn.Module) -> None:
         if isinstance(layer, nn.BatchNorm2d) and not any(p.requires_grad for p in layer.parameters()):
             layer.eval()
 
-# %% ../../notebooks/library/training/loop.ipynb #b33ebd48
+# %% ../../notebooks/library/training/loop.ipynb #e58acc4a
 Loss = Callable[[Tensor], Tensor]
-
-
-def _take_step(loss: Loss, optimiser: torch.optim.Optimizer, positions: Tensor) -> Tensor:
-    with autocast():
-        value = loss(positions)
-    value.backward()
-    optimiser.step()
-    optimiser.zero_grad()
-    return value.detach()
 
 
 def _draw_batches(n: int, schedule: Schedule) -> Sequence[Tensor]:
@@ -79,7 +56,7 @@ def _draw_batches(n: int, schedule: Schedule) -> Sequence[Tensor]:
     passes = [torch.randperm(n) for _ in range(math.ceil(size / n))]
     return torch.cat(passes)[:size].to(device()).tensor_split(math.ceil(size / schedule.batch))
 
-# %% ../../notebooks/library/training/loop.ipynb #fac48674
+# %% ../../notebooks/library/training/loop.ipynb #cd89519f
 CHECKPOINT_SECONDS = 30
 
 
@@ -126,7 +103,7 @@ class _Run:
                 torch.save(state, draft)
             self.saved_at = time.monotonic()
 
-    def train_epoch(self, take_step: Step, n: int, schedule: Schedule) -> dict[str, float]:
+    def train_epoch(self, loss: Loss, n: int, schedule: Schedule) -> dict[str, float]:
         "Finish the epoch. Returns the steps taken since the start of the run, and this epoch's mean loss."
         epoch = len(self.history)
         batches = _draw_batches(n, schedule)
@@ -134,8 +111,14 @@ class _Run:
             for generator, state in zip(_generators(), self.random_states, strict=True):
                 generator.set_rng_state(state.cpu())
         for positions in progress(batches[self.step :], "training step"):
-            _set_rates(self.optimiser, schedule.rate_factor(epoch + self.step / len(batches)))
-            self.total_loss += take_step(positions)
+            for group in self.optimiser.param_groups:
+                group["lr"] = group["peak"] * schedule.rate_factor(epoch + self.step / len(batches))
+            with autocast():
+                value = loss(positions)
+            value.backward()
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            self.total_loss += value.detach()
             self.step += 1
             self.save_if_due()
         record = {"steps": len(batches) * (epoch + 1), "loss": self.total_loss.item() / len(batches)}
@@ -150,7 +133,7 @@ def _best_epoch(history: Sequence[Mapping[str, float]], keep: str = "best") -> i
     ranks = [(-record.get("val_accuracy", 0), record["val_loss"]) for record in history]
     return ranks.index(min(ranks))
 
-# %% ../../notebooks/library/training/loop.ipynb #5fe0a6b4
+# %% ../../notebooks/library/training/loop.ipynb #8786fee5
 def train_network(
     model: nn.Module,
     loss: Loss,
@@ -161,14 +144,13 @@ def train_network(
 ) -> pd.DataFrame:
     "Train `model` on `n` examples and leave it at its best epoch. Returns a row for each epoch."
     run = _Run(model, schedule)
-    take_step = replayed(partial(_take_step, loss, run.optimiser))
     for epoch in progress(range(len(run.history), schedule.epochs), "training epoch"):
         if schedule.patience and epoch and epoch - _best_epoch(run.history) > schedule.patience:
             break
         [epoch_seed] = np.random.SeedSequence([seed, epoch]).generate_state(1)
         with seeded(int(epoch_seed)), torch_threads(allocated_cores()):
             _set_training_mode(model)
-            record = {"epoch": epoch + 1, **run.train_epoch(take_step, n, schedule)}
+            record = {"epoch": epoch + 1, **run.train_epoch(loss, n, schedule)}
             model.eval()
             record |= validate()
         if not math.isfinite(record["loss"] + record["val_loss"]):
