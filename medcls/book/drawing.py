@@ -69,7 +69,7 @@ def draw_clusters(ax: Any, points: Array, labels: Array) -> None:
         ax.plot(x, y, "." if label < 0 else marker(label), color=colour, markersize=3.5)
     ax.set(xticks=[], yticks=[])
 
-# %% ../../notebooks/library/book/drawing.ipynb #7a20d3a9
+# %% ../../notebooks/library/book/drawing.ipynb #c947106e
 class Stage(NamedTuple):
     name: str
     gives: str
@@ -77,7 +77,7 @@ class Stage(NamedTuple):
 
 
 BOX = (
-    "display: inline-block; vertical-align: middle; width: 118px; height: 64px; margin: 4px 0; padding: 6px; "
+    "display: inline-block; vertical-align: middle; width: 106px; height: 64px; margin: 4px 0; padding: 4px; "
     "text-align: center; line-height: 1.3; border: 2px solid #0072b2; border-radius: 8px"
 )
 

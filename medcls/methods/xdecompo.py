@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_VARIANTS', 'Variant', 'XDecompo']
 
-# %% ../../notebooks/18_four_methods.ipynb #99c52c28
+# %% ../../notebooks/18_four_methods.ipynb #d33e174e
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, Self
@@ -13,7 +13,6 @@ from typing import Literal, Self
 import pandas as pd
 
 from ..data.manifests import class_names, class_numbers
-from ..data.preprocessing import Preprocessing
 from .options import Options
 from .protocol import Fitted, Method, frozen_examples
 from .quick_xdecompo import quick_settings, within_steps

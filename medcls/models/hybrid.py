@@ -28,7 +28,7 @@ def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequent
     convolution = _convolution(inputs, outputs, kernel, stride)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
-# %% ../../notebooks/21_hybrid_network.ipynb #ab43806c
+# %% ../../notebooks/21_hybrid_network.ipynb #ea65abe4
 class Block(nn.Module):
     "Three parallel convolutions of `width` filters, joined by `linked` channels from earlier layers."
 
@@ -40,9 +40,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, *links: Tensor) -> Tensor:
         y = self.inner(torch.cat([branch(x) for branch in self.branches], 1)).relu_()
-        if (
-            self.training and y.requires_grad
-        ):  # its gradient is a slice of the join's, and ReLU is slow on slices
+        if self.training and y.requires_grad:
+            # Its gradient is a slice of the join's, and ReLU is slow on slices.
             y.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return self.outer(torch.cat([y, *links], 1) if links else y)
 
