@@ -64,9 +64,12 @@ def test_a_worker_stays_for_the_next_batch_and_is_replaced_if_it_dies():
     assert local.run([os.getpid]) != first
 
 
-def test_a_worker_sees_its_parents_gpus(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    assert workers.LocalWorkers(1).run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")]) == ["2,3"]
+@pytest.mark.parametrize("cards", ["2,3", None])
+def test_a_worker_sees_its_parents_gpus(cards, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if cards:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
+    assert workers.LocalWorkers(1).run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")]) == [cards]
 
 
 def test_workers_are_dealt_over_the_cards_and_share_the_cores(monkeypatch):

@@ -187,7 +187,7 @@ Ranges in brackets are 95% intervals.
 {% for term, meaning in terms.items() %}- **{{ term }}**: {{ meaning }}
 {% endfor %}"""
 
-# %% ../../notebooks/library/reporting/pages.ipynb #e6b6ee26
+# %% ../../notebooks/library/reporting/pages.ipynb #d0d757d2
 def markdown_table(table: bytes) -> str:
     "A CSV file of our own words and numbers, as Markdown."
     header, *rows = csv.reader(io.StringIO(table.decode()))
@@ -211,10 +211,11 @@ def save_report(
                 public.add(name)
     files.update(private)
     files["report.html"] = _page(report, provenance)
+    shown = report.public_part()
     index = jinja2.Template(INDEX).render(
         report=report,
-        parts=parts_of(report.public_part()),
-        terms=_terms_of(report.public_part()),
+        parts=parts_of(shown),
+        terms=_terms_of(shown),
         markdown=markdown_table,
     )
     files["README.md"] = index.encode()

@@ -96,7 +96,7 @@ def contrast_results(task: Task, variants: Mapping[str, Variant], contrasts: Map
     section.figure("ingredients", plot, "Each row changes one ingredient. The intervals are uncorrected.")
     section.finding(f"Changing one ingredient at a time: {describe_comparisons(rows)}")
 
-# %% ../../notebooks/library/studies/ablations.ipynb #578a3cf5
+# %% ../../notebooks/library/studies/ablations.ipynb #c249eaac
 SWEPT_PENALTIES = (*PENALTIES, 0.005)  # one step past those that the automatic choice tries
 
 
@@ -104,7 +104,7 @@ def preference_results(task: Task, runs: Runs) -> pd.DataFrame:
     "The accuracy of each method of `runs`, which are named for their penalties."
     section = task.section(runs)
     table = accuracies(pd.concat(runs.tables.values()), "method").rename(columns={"method": "penalty"})
-    table["subclasses"] = [len(runs.first[name].fit().config.parents) for name in table.penalty]
+    table["subclasses"] = [len(runs.batch.first[name].fit().config.parents) for name in table.penalty]
     caption = (
         "XDecompo is tuned at depth FC under each penalty of AP. "
         "The sub-classes are counted in the first fold."

@@ -32,7 +32,7 @@ from .breast_results import BEST_EXPERIMENT
 from .breast_targets import Target
 from ..training.fitting import Trained
 
-# %% ../../notebooks/library/studies/breast_figures.ipynb #af7ce3f8
+# %% ../../notebooks/library/studies/breast_figures.ipynb #0bbbf2e9
 def show_patches(target: Target) -> None:
     "A training image of each class, one of them cut into its patches, and the ten views of a patch."
     section = target.study.section("training images", target.topic)
@@ -60,7 +60,7 @@ def _plot_histories(networks: Mapping[str, Trained], chance: float | None = None
 def show_learning(outcome: Outcome) -> None:
     "The curves of every network in the first run."
     chance = 100 * outcome.batch.splits[0].val.label.value_counts(normalize=True).max()
-    plot = _plot_histories({name: trial.fit().trained for name, trial in outcome.first.items()}, chance)
+    plot = _plot_histories({name: trial.fit().trained for name, trial in outcome.batch.first.items()}, chance)
     outcome.section.figure(
         "learning_curves", plot, "The curves follow each network's first run, scored on patches."
     )
@@ -68,7 +68,7 @@ def show_learning(outcome: Outcome) -> None:
 
 def show_sources(outcome: Outcome) -> None:
     target = outcome.target
-    methods = {name: transfer_of(trial) for name, trial in outcome.first.items()}
+    methods = {name: transfer_of(trial) for name, trial in outcome.batch.first.items()}
     plot = _plot_histories(
         {name: method.pretrain() for name, method in methods.items() if method.plan.source}
     )
@@ -77,13 +77,13 @@ def show_sources(outcome: Outcome) -> None:
         "learning_sources", plot, f"The curves follow the pretraining on each source, before {target.name}."
     )
 
-# %% ../../notebooks/library/studies/breast_figures.ipynb #9f437373
+# %% ../../notebooks/library/studies/breast_figures.ipynb #235b5eba
 def _filter_sheet(weights: Tensor) -> Array:
     return picture(make_grid(weights.detach(), 4, padding=1, normalize=True, scale_each=True, pad_value=1))
 
 
 def show_filters(outcome: Outcome) -> None:
-    model = outcome.first[BEST_EXPERIMENT].fit().classifier()
+    model = outcome.batch.first[BEST_EXPERIMENT].fit().classifier()
     convolutions = model.encoder.network.convolutions
     first = _filter_sheet(convolutions.c1[0].weight)
     second = _filter_sheet(convolutions.c2[0].weight.mean(1, keepdim=True))
@@ -91,7 +91,7 @@ def show_filters(outcome: Outcome) -> None:
     caption = f"The network '{BEST_EXPERIMENT}' learned these filters (the paper's Figures 10 and 11)."
     outcome.section.figure("filters", plot, caption)
 
-# %% ../../notebooks/library/studies/breast_figures.ipynb #142b539d
+# %% ../../notebooks/library/studies/breast_figures.ipynb #63aaecd4
 VOTE_LETTERS = 3  # of a class's name
 
 
@@ -130,4 +130,4 @@ def show_votes(outcome: Outcome) -> None:
         f"The patches of the first test image of each class vote, by the network '{BEST_EXPERIMENT}' "
         "(the paper's Figures 12 and 13). Yellow is hot."
     )
-    outcome.section.figure("votes", plot_votes(outcome.first[BEST_EXPERIMENT]), caption, pixels=True)
+    outcome.section.figure("votes", plot_votes(outcome.batch.first[BEST_EXPERIMENT]), caption, pixels=True)

@@ -24,7 +24,7 @@ from .colour import COLOUR, colour_predictions
 from .runs import Batch
 from .study import Study, results_table
 
-# %% ../../notebooks/library/studies/breast_outcomes.ipynb #2e3542d9
+# %% ../../notebooks/library/studies/breast_outcomes.ipynb #eec55ae5
 def transfer_of(trial: Trial) -> Transfer:
     if not isinstance(trial.method, Transfer):
         raise InputError(f"This study takes plans of transfer, and '{trial.name}' is none.")
@@ -44,18 +44,12 @@ class Outcome:
         return self.target.study.section(self.batch.split_name, self.target.topic)
 
     @cached_property
-    def first(self) -> dict[str, Trial]:
-        "Each network's first trial."
-        names = dict.fromkeys(trial.name for trial in self.batch.trials)
-        return {name: next(trial for trial in self.batch.trials if trial.name == name) for name in names}
-
-    @cached_property
     def tested(self) -> Tables:
         return by_method(self.votes)
 
     @cached_property
     def over_colour(self) -> dict[str, Gain]:
-        return {name: paired_gain(self.tested[name], self.tested[COLOUR]) for name in self.first}
+        return {name: paired_gain(self.tested[name], self.tested[COLOUR]) for name in self.batch.first}
 
     def learned(self, *names: str) -> bool:
         return all(self.over_colour[name].low > 0 for name in names)

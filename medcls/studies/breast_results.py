@@ -96,7 +96,7 @@ CONTROL_PAIRS = [
     AGAINST_IMAGENET,
 ]
 
-# %% ../../notebooks/library/studies/breast_results.ipynb #9dde14d0
+# %% ../../notebooks/library/studies/breast_results.ipynb #e36e3bf1
 def _claim(
     task: BreastTask, outcome: Outcome, text: str, pair: tuple[str, str], published: float, leads: bool
 ) -> None:
@@ -124,7 +124,7 @@ def transfer_results(task: BreastTask, outcome: Outcome) -> pd.DataFrame:
     in_answer = outcome.target in (*task.idc[:1], task.bach[0])
     for number, text in enumerate(TRANSFER_CLAIMS.values()):
         _claim(task, outcome, text, pairs[number], published[number], leads=in_answer and number < LEADING)
-    if set(AGAINST_IMAGENET) <= set(outcome.first):
+    if set(AGAINST_IMAGENET) <= set(outcome.batch.first):
         _claim(
             task,
             outcome,
@@ -134,8 +134,8 @@ def transfer_results(task: BreastTask, outcome: Outcome) -> pd.DataFrame:
             leads=False,
         )
 
-    controls = [pair for pair in CONTROL_PAIRS if set(pair) <= set(outcome.first)]
-    added = [(name, EXPERIMENT_NAMES["2"]) for name in outcome.first if name not in SIX | CONTROLS]
+    controls = [pair for pair in CONTROL_PAIRS if set(pair) <= set(outcome.batch.first)]
+    added = [(name, EXPERIMENT_NAMES["2"]) for name in outcome.batch.first if name not in SIX | CONTROLS]
     rows = compare_pairs(outcome.tested, [*pairs, *controls, *added]).assign(published=pd.Series(published))
     section = outcome.section
     report_gains(section, "comparisons", rows, of="test accuracy")

@@ -32,7 +32,7 @@ def split_table(task: Task) -> None:
     caption = "Each part of the split holds so many images of each class."
     task.section("image").table(f"table_{task.published.tables.split}", counts, caption, subject="the split")
 
-# %% ../../notebooks/library/studies/depth_results.ipynb #7300b3c0
+# %% ../../notebooks/library/studies/depth_results.ipynb #e4e4efbe
 MACRO_AVERAGES = "All are in per cent. Sensitivity and specificity are macro averages."
 
 
@@ -65,7 +65,7 @@ def show_learning(task: Task, depths: Mapping[str, Runs]) -> None:
     histories = [
         trial.fit().trained.history.assign(method=name, depth=depth)
         for depth, runs in depths.items()
-        for name, trial in runs.first.items()
+        for name, trial in runs.batch.first.items()
     ]
     plot = plot_learning(pd.concat(histories), "method", "depth", chance=task.chance)
     caption = (

@@ -68,17 +68,17 @@ def finer_maps(trial: Trial, rows: pd.DataFrame) -> dict[str, Tensor]:
     finer = [heat_maps(model, images, name) for name in finer_stages(model)]
     return {f"LayerCAM, {maps.shape[1]} × {maps.shape[2]}": maps for maps in finer}
 
-# %% ../../notebooks/library/studies/explanations.ipynb #67137294
+# %% ../../notebooks/library/studies/explanations.ipynb #9b184f75
 def has_masks(task: Task) -> bool:
     return "mask" in task.manifest and bool(task.manifest["mask"].notna().all())
 
 
 def show_explanations(task: Task, runs: Runs) -> None:
-    ours = runs.first["XDecompo"]
+    ours = runs.batch.first["XDecompo"]
     preprocessing = ours.method.preprocessing
     firsts = ours.split.test.reset_index(drop=True).drop_duplicates("label").sort_values("label")
-    coarse = all_maps(runs.first)
-    maps = {name: coarse[name][list(firsts.index)] for name in runs.first} | finer_maps(ours, firsts)
+    coarse = all_maps(runs.batch.first)
+    maps = {name: coarse[name][list(firsts.index)] for name in runs.batch.first} | finer_maps(ours, firsts)
     columns = ["path", "mask"] if has_masks(task) else ["path"]
     rows = {}
     for number, (_, row) in enumerate(firsts.iterrows()):
@@ -93,7 +93,7 @@ def show_explanations(task: Task, runs: Runs) -> None:
     )
     task.section("image").figure("grad_cam", plot, caption, pixels=True, credit=task.credit)
 
-# %% ../../notebooks/library/studies/explanations.ipynb #4e1c9e04
+# %% ../../notebooks/library/studies/explanations.ipynb #91e2a33e
 FAITHFULNESS_IMAGES = 60
 SMOKE_FAITHFULNESS_IMAGES = 8
 
@@ -105,15 +105,15 @@ def _check_row(method: str, check: str, values: Array, rows: pd.DataFrame) -> di
 
 def model_checks(task: Task, runs: Runs) -> pd.DataFrame:
     "Faithfulness and the weight-randomisation check, on the first split of `runs`."
-    ours = runs.first["XDecompo"]
+    ours = runs.batch.first["XDecompo"]
     test = ours.split.test
-    maps = all_maps(runs.first)
+    maps = all_maps(runs.batch.first)
     wanted = SMOKE_FAITHFULNESS_IMAGES if task.study.smoke else FAITHFULNESS_IMAGES
     sample = sample_positions(len(test), wanted, seed=0)
     images = labelled_pixels(test.iloc[sample], ours.method.preprocessing)
 
     rows = []
-    for name, trial in runs.first.items():
+    for name, trial in runs.batch.first.items():
         model = explainable(trial)
         for fifth, source in {"the hottest": name, "a random": "random"}.items():
             falls = faithfulness(model.whole, images, maps[source][torch.tensor(sample)])

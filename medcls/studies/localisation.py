@@ -32,7 +32,7 @@ from .study import Study
 from .tasks import Task, depth_of
 from ..xdecompo.tuning import SHALLOWEST
 
-# %% ../../notebooks/library/studies/localisation.ipynb #d30d08f7
+# %% ../../notebooks/library/studies/localisation.ipynb #2d6ef3e8
 ANOTHER = "another patient's map"
 
 
@@ -69,7 +69,7 @@ def _score_batch(batch: Batch, references: list[Reference], finer: bool, study: 
 def score_maps(task: Task, runs: Runs, finer: bool = False) -> Tables:
     "For each kind of map, a row of scores for each test image and seed."
     learned = {name: table.learned.all() for name, table in runs.tables.items()}
-    preprocessing = runs.first["XDecompo"].method.preprocessing
+    preprocessing = runs.batch.first["XDecompo"].method.preprocessing
     references = [
         Reference(decode(split.test["mask"], preprocessing), other_patients(split.test))
         for split in runs.batch.splits

@@ -30,7 +30,7 @@ from medcls.xdecompo.pretraining import (
     XDecompoSettings,
 )
 
-# %% ../../notebooks/library/studies/profiles.ipynb #d94f6874
+# %% ../../notebooks/library/studies/profiles.ipynb #9e965f5f
 MIN_CLUSTERED = 0.1
 BRAIN_PAPER = XDecompoSettings(min_clustered=MIN_CLUSTERED)
 CRC_PAPER = XDecompoSettings(
@@ -55,7 +55,6 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
 
 
 def _for_phantoms(paper: XDecompoSettings, size: int, epochs: int) -> XDecompoSettings:
-    "The pretext has the tuning's size. At another, its few steps would only upset batch normalisation."
     small = _scale_down(paper, epochs, size=size, pool_size=300, pretext_size=size, min_points=8)
     return replace(
         small,

@@ -14,7 +14,7 @@ from ..data.splits import Split
 from ..methods.validation import Trial
 from ..stats.predictions import Tables
 
-# %% ../../notebooks/library/studies/runs.ipynb #62269916
+# %% ../../notebooks/library/studies/runs.ipynb #5afa55c5
 @dataclass(frozen=True, eq=False)
 class Batch:
     trials: Sequence[Trial]
@@ -47,6 +47,14 @@ class Batch:
         folded = len({split.fold for split in self.splits}) > 1
         return self.protocol + (" folds" if folded else "")
 
+    @property
+    def first(self) -> dict[str, Trial]:
+        "Each method's first trial."
+        found: dict[str, Trial] = {}
+        for trial in self.trials:
+            found.setdefault(trial.name, trial)
+        return found
+
     def rounds(self) -> list[dict[str, Trial]]:
         "For each split and seed, the trial of each method."
         found: dict[tuple[Split, int], dict[str, Trial]] = {}
@@ -61,8 +69,3 @@ class Runs:
 
     batch: Batch
     tables: Tables
-
-    @property
-    def first(self) -> dict[str, Trial]:
-        "Each method's trial on the first split, under the first seed."
-        return self.batch.rounds()[0]
