@@ -59,9 +59,9 @@ def _scale_down(size: int, grid: Grid, steps: int) -> TransferSettings:
 
 
 def _for_phantoms(grid: Grid) -> TransferSettings:
-    brief = replace(_cycle(steps=2, epochs=2), batch=8)
+    brief = replace(_cycle(steps=6, epochs=2), batch=8, lr=1e-3)  # 24 steps of these smaller batches
     return replace(
-        _scale_down(32, grid, steps=2), schedule=brief, source_schedule=brief, imagenet_schedule=brief
+        _scale_down(24, grid, steps=6), schedule=brief, source_schedule=brief, imagenet_schedule=brief
     )
 
 

@@ -54,14 +54,14 @@ def _scale_down(paper: XDecompoSettings, epochs: int, **changes: Any) -> XDecomp
     )
 
 
-def _for_phantoms(paper: XDecompoSettings, size: int, epochs: int) -> XDecompoSettings:
+def _for_phantoms(paper: XDecompoSettings, size: int, epochs: int, head_lr: float) -> XDecompoSettings:
     small = _scale_down(paper, epochs, size=size, pool_size=300, pretext_size=size, min_points=8)
     return replace(
         small,
         backbone="resnet18.a1_in1k",
         autoencoder=replace(small.autoencoder, size=24),
         pretext=replace(small.pretext, epochs=1, batch=16),
-        schedule=replace(small.schedule, batch=16),
+        schedule=replace(small.schedule, batch=16, head_lr=head_lr),
     )
 
 
@@ -69,7 +69,7 @@ BRAIN_PROFILES = {
     "paper": BRAIN_PAPER,
     "cpu": _scale_down(BRAIN_PAPER, epochs=15, size=160, pool_size=5_060, pretext_size=128, min_points=20),
     "thorough": _scale_down(BRAIN_PAPER, epochs=50, pool_size=5_060, pretext_size=128, min_points=20),
-    "smoke": _for_phantoms(BRAIN_PAPER, size=96, epochs=6),
+    "smoke": _for_phantoms(BRAIN_PAPER, size=96, epochs=6, head_lr=0.01),
 }
 BRAIN_SEEDS = {"paper": 3, "cpu": 1, "thorough": 5, "smoke": 2}
 
@@ -78,7 +78,7 @@ CRC_PROFILES = {
     "paper": CRC_PAPER,
     "cpu": CRC_QUICK,
     "thorough": CRC_QUICK,
-    "smoke": _for_phantoms(CRC_PAPER, size=48, epochs=2),
+    "smoke": _for_phantoms(CRC_PAPER, size=48, epochs=4, head_lr=0.04),
 }
 CRC_SEEDS = {"paper": 3, "cpu": 1, "thorough": 1, "smoke": 1}
 
@@ -140,7 +140,9 @@ def crc_tasks(parameters: Parameters) -> list[Task]:
     study = Study(CRC_TITLE, "Stand-in tiles (Kather et al. 2016)", parameters, CRC_PROFILES, CRC_SEEDS)
     if study.smoke:
         classes = ("adipose", "debris", "stroma", "tumor")
-        write_phantoms(study.root / "crc", tissue_phantom, classes, patients=8, shape=(64, 64), hard=True)
+        write_phantoms(
+            study.root / "crc", tissue_phantom, classes, patients=18, images=2, shape=(48, 48), hard=True
+        )
     manifest = study.manifest("crc").drop(columns="mask", errors="ignore")
 
     def experiment(split: Split) -> Experiment:

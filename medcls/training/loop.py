@@ -41,6 +41,12 @@ def _make_optimiser(model: nn.Module, schedule: Schedule) -> torch.optim.Optimiz
     return torch.optim.AdamW(groups, weight_decay=schedule.weight_decay, fused=True)
 
 
+def _new_norms(model: nn.Module) -> dict[nn.BatchNorm2d, float]:
+    "The batch normalisations that have no statistics yet, with their usual momenta."
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    return {layer: layer.momentum or 0 for layer in norms if layer.num_batches_tracked == 0}
+
+
 def _set_training_mode(model: nn.Module) -> None:
     for layer in model.train().modules():
         if isinstance(layer, nn.BatchNorm2d) and not any(p.requires_grad for p in layer.parameters()):
@@ -71,6 +77,7 @@ class _Run:
     def __init__(self, model: nn.Module, schedule: Schedule) -> None:
         self.model = place(model)
         self.optimiser = _make_optimiser(model, schedule)
+        self.new_norms = _new_norms(model)
         self.history: list[dict[str, float]] = []
         self.best_weights: dict[str, Tensor] = {}
         self.step = 0  # within the epoch
@@ -113,6 +120,8 @@ class _Run:
         for positions in progress(batches[self.step :], "training step"):
             for group in self.optimiser.param_groups:
                 group["lr"] = group["peak"] * schedule.rate_factor(epoch + self.step / len(batches))
+            for norm, usual in self.new_norms.items():
+                norm.momentum = max(usual, 1 / (epoch * len(batches) + self.step + 1))
             with autocast():
                 value = loss(positions)
             value.backward()
