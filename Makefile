@@ -10,6 +10,8 @@ demo: .venv/installed
 # The test processes keep freed memory for reuse, as the commands do.
 test: export MALLOC_MMAP_MAX_ = 0
 test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
+# The model hub's client overflows on a timeout of over 24 days, so none is inherited.
+test: export HF_HUB_ETAG_TIMEOUT = 300
 test: .venv/installed
 	MEDCLS_CACHE=$$(mktemp -d) && export MEDCLS_CACHE && trap 'rm -rf "$$MEDCLS_CACHE"' EXIT && \
 		OMP_NUM_THREADS=1 python tests/run_notebooks.py --n_workers 2

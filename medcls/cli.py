@@ -92,12 +92,12 @@ class Training:
     """Options of `fit` and `compare`.
 
     Args:
-        backbone: Any timm network (DINOv2 small for auto and probe, else ResNet-18).
+        backbone: Any timm network (DINOv2 small where features are frozen, else ResNet-18).
         weights: A local file with the backbone's weights.
         unlabelled: A folder of unlabelled images, for 4s-dt and xdecompo.
         source: Other labelled images to learn from first, for transfer and hybrid-transfer.
-        size: Pixels of an image, or of each patch of a large one (128; for probe, the images' own up to 336).
-        minutes: The time budget of one model (6).
+        size: Pixels of an image, or of each patch of a large one (chosen from the data).
+        minutes: The time budget of one method, with all its folds (5).
         steps: A step count in place of the time budget, to repeat a run.
         seed: Chooses the validation patients and the random numbers (0).
         modality: What the images are, which chooses their augmentation (judged by their colours).
@@ -170,6 +170,7 @@ def fit(
     out: Path,
     method: Annotated[str, Parameter(help=f"One of {', '.join(method_names())}.")] = "auto",
     fold: int | None = None,
+    cv: bool = False,
     overwrite: bool = False,
     reading: Reading | None = None,
     training: Training | None = None,
@@ -180,13 +181,14 @@ def fit(
         data: A folder of labelled images, or a CSV or .xlsx table of them.
         out: The model folder to write.
         fold: Hold out and score this fold, in place of the test split.
+        cv: Score every fold in turn (your own, or five), and then learn from all the images.
         overwrite: Replace a model that is already there.
     """
     from medcls.own import commands
 
     with _computing():
         commands.fit(
-            data, _hints(reading), out, fold, overwrite, {"method": method.lower(), **_settings(training)}
+            data, _hints(reading), out, fold, cv, overwrite, {"method": method.lower(), **_settings(training)}
         )
 
 
@@ -198,6 +200,7 @@ def compare(
     out: Path,
     methods: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     fold: int | None = None,
+    cv: bool = False,
     workers: int | None = None,
     slurm: bool = False,
     reading: Reading | None = None,
@@ -208,6 +211,7 @@ def compare(
     Args:
         methods: Any of fit's methods (finetune and the XDecompo paper's four).
         fold: Test on this fold, in place of the test split or a fifth of the patients.
+        cv: Test on every fold in turn (your own, or five).
         workers: Run the methods in this many processes, one for each GPU.
         slurm: Run the methods as a Slurm array.
     """
@@ -217,7 +221,7 @@ def compare(
     names = " ".join(methods or []).lower().replace(",", " ").split()
     with _computing():
         commands.compare(
-            data, _hints(reading), out, names, fold, Executor(workers, slurm), _settings(training)
+            data, _hints(reading), out, names, fold, cv, Executor(workers, slurm), _settings(training)
         )
 
 # %% ../notebooks/library/cli/cli.ipynb #0e3e7ec5
@@ -226,21 +230,32 @@ RARE_COLLECTION = 100_000  # new objects between searches for garbage, which tak
 
 @app.command(sort_key=5)
 def predict(
-    model: Path, /, *paths: Path, out: Path, embeddings: bool = False, column: list[str] | None = None
+    model: Path,
+    /,
+    *paths: Path,
+    out: Path,
+    embeddings: bool = False,
+    by: Literal["image", "patient"] = "image",
+    column: list[str] | None = None,
+    pattern: str | None = None,
 ) -> None:
     """Write each image's class and probabilities to a CSV file.
 
     Args:
         paths: Files, folders or tables of images.
         embeddings: Add each image's features.
-        column: path=NAME, a table's own name for its column of files.
+        by: Whether a row is an image, or a patient with the mean of their images.
+        column: ROLE=NAME, a table's own name for path or patient.
+        pattern: A regular expression with the named group patient, sought in each path.
     """
     gc.set_threshold(RARE_COLLECTION)
     from medcls.compute.threads import tune_process
     from medcls.own.inference import write_predictions
 
     tune_process()
-    write_predictions(model, paths, out, embeddings, _hints(Reading(column=column)))
+    write_predictions(
+        model, paths, out, embeddings, _hints(Reading(column=column, pattern=pattern)), by == "patient"
+    )
 
 
 @app.command(sort_key=6)
@@ -268,7 +283,7 @@ def evaluate(
 
 @app.command(sort_key=7)
 def explain(model: Path, /, *paths: Path, out: Path, column: list[str] | None = None) -> None:
-    """Write a Grad-CAM overlay for each image.
+    """Write an overlay for each image: the model's attention, or else Grad-CAM.
 
     Args:
         paths: Files, folders or tables of images.
@@ -334,5 +349,3 @@ def main() -> None:
         app(sys.argv[1:])
     except (InputError, OSError) as error:
         sys.exit(f"medcls: {error}")
-    finally:
-        gc.freeze()  # leave without a last search for garbage

@@ -48,6 +48,15 @@ def tiny(tmp_path_factory):
     return {"backbone": "test_efficientnet", "weights": file}
 
 
+@pytest.fixture(scope="session")
+def tiny_transformer(tmp_path_factory):
+    "The same for a very small vision transformer, with a size of four tokens by four."
+    torch.manual_seed(0)
+    file = tmp_path_factory.mktemp("weights") / "transformer.safetensors"
+    save_file(timm.create_model("test_vit", num_classes=0).state_dict(), file)
+    return {"backbone": "test_vit", "weights": file, "size": 64}
+
+
 @pytest.fixture
 def medcls(capsys, monkeypatch):
     "Run a command in this process; returns its error message, or None."

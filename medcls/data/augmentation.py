@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augment', 'WARP_KNOTS', 'ROTATIONS', 'FLIPS', 'VIEWS', 'DYES', 'UNMIXING', 'DYE_SPREAD', 'THICKNESS_SPREAD',
            'DYE_OFFSET_SPREAD', 'GAMMA_SPREAD', 'BRIGHTNESS_SPREAD', 'mirror_images', 'distort', 'fixed_view',
-           'random_view', 'augment_histology', 'move_scan', 'augment_scan', 'augmentation_for']
+           'random_view', 'augment_histology', 'move_scan', 'augment_scan', 'augmentation_for', 'movement_for']
 
 # %% ../../notebooks/library/data/augmentation.ipynb #436c9a7b
 import math
@@ -128,3 +128,10 @@ def augmentation_for(preprocessing: Preprocessing) -> Augment:
         return partial(augment_histology, flips=preprocessing.flips)
     augment = move_scan if preprocessing.intensity.units else augment_scan
     return partial(augment, flips=preprocessing.flips)
+
+
+def movement_for(preprocessing: Preprocessing) -> Augment:
+    "What that augmentation does to a mask: from the same random numbers, it makes the same move."
+    if preprocessing.modality == "histology":
+        return random_view if preprocessing.flips else torch.clone
+    return partial(move_scan, flips=preprocessing.flips)

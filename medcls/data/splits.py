@@ -83,9 +83,9 @@ def image_folds(manifest: pd.DataFrame, val: float, folds: int = FOLDS) -> list[
     return splits
 
 
-def add_patient_folds(table: pd.DataFrame, by: str = "patient") -> pd.DataFrame:
+def add_patient_folds(table: pd.DataFrame, by: str = "patient", count: int = FOLDS) -> pd.DataFrame:
     "`table` with a column `fold`, from 1, that is stratified and keeps each value of `by` together."
-    splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
+    splitter = StratifiedGroupKFold(count, shuffle=True, random_state=0)
     folds = np.zeros(len(table), int)
     for number, (_, test) in enumerate(splitter.split(table, table.label, table[by]), start=1):
         folds[test] = number

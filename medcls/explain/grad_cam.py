@@ -106,8 +106,10 @@ def heat_maps(
 
 # %% ../../notebooks/17_grad_cam.ipynb #e4fdab26
 def image_heat(model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-    "N × height × width, between 0 and 1: a map of class `targets[i]` over each whole prepared image."
+    "N × height × width, between 0 and 1: a map of class `targets[i]` over each image, or its attention."
     preprocessing = model.config.preprocessing
+    if (attention := model.encoder.own_heat(images)) is not None:
+        return enlarge(attention.cpu(), preprocessing.shape)
     grid = preprocessing.grid
     explained = grad_cam(model, cut_patches(images, grid), targets.repeat_interleave(grid.patches))
     heat = enlarge(explained.maps, preprocessing.size) * explained.probabilities[:, None, None]

@@ -6,8 +6,6 @@
 __all__ = ['LOG_TEMPERATURES', 'fit_temperature', 'calibrate']
 
 # %% ../../notebooks/library/methods/calibration.ipynb #c5858bb7
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize_scalar
@@ -38,4 +36,4 @@ def fit_temperature(probabilities: Array, truth: Array) -> float:
 def calibrate(fitted: Fitted, val: pd.DataFrame) -> Fitted:
     "`fitted`, with the temperature that suits the validation rows."
     temperature = fit_temperature(fitted.score_val(val).images, class_numbers(val))
-    return replace(fitted, trained=fitted.trained.configured(temperature=temperature))
+    return fitted.at_temperature(temperature)

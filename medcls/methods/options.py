@@ -37,7 +37,7 @@ class Options:
     unlabelled: Path | None = None
     source: Path | None = None
     size: int = 0
-    minutes: float = 6
+    minutes: float = 5
     steps: int | None = None
     seed: int = 0
     modality: Modality | None = None

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TOKEN_SIDE', 'PROBE_SIZES', 'ENOUGH_VIEWS', 'MOST_VIEWS_OF_ONE', 'LOGIT_SCALE', 'probe_size', 'useful_views', 'Views',
-           'encode_views', 'ridge_head', 'Probe']
+           'in_turns', 'encode_rounds', 'encode_views', 'ridge_head', 'Probe']
 
 # %% ../../notebooks/40_frozen_features.ipynb #29440d54
 import math
@@ -61,24 +61,31 @@ class Views(NamedTuple):
     shares: Array  # of each view in its image, which add up to one for each image
 
 
-def _in_turns(labels: Array, seed: int) -> Array:
+def in_turns(labels: Array, seed: int) -> Array:
     "The positions of `labels` in a random order in which the classes take turns."
     shuffled = pd.Series(labels).sample(frac=1, random_state=seed)
     return shuffled.groupby(shuffled).cumcount().sort_values(kind="stable").index.to_numpy()
 
 
-def encode_views(
-    store: FeatureStore, images: LabelledArray, n: int, augment: Augment, seed: int = 0
+def encode_rounds(
+    store: FeatureStore, images: LabelledArray, rounds: Sequence[Array], augment: Augment
 ) -> Views:
-    "`n` views of `images`: all of them plain, then augmented, round after round."
-    order = _in_turns(images.labels, seed)
-    rounds = [np.sort(order[: n - done]) for done in range(0, n, len(order))]
+    "The `images` at each of these lists of positions: plain in the first round, and augmented in the rest."
     features = [
         store.features(images.rows[chosen], augment if draw else None, draw)
         for draw, chosen in enumerate(rounds)
     ]
     viewed = np.concatenate(rounds)
     return Views(LabelledArray(concatenate(features), images.labels[viewed]), 1 / np.bincount(viewed)[viewed])
+
+
+def encode_views(
+    store: FeatureStore, images: LabelledArray, n: int, augment: Augment, seed: int = 0
+) -> Views:
+    "`n` views of `images`: all of them plain, then augmented, round after round."
+    order = in_turns(images.labels, seed)
+    rounds = [np.sort(order[: n - done]) for done in range(0, n, len(order))]
+    return encode_rounds(store, images, rounds, augment)
 
 # %% ../../notebooks/40_frozen_features.ipynb #a2952e67
 LOGIT_SCALE = 8
@@ -87,7 +94,7 @@ LOGIT_SCALE = 8
 @stage
 def ridge_head(views: Sequence[Views], classes: int) -> Stored:
     "The weights of a classifier's head, fitted to these views."
-    features = concatenate([part.features.rows for part in views]).load().double().numpy()
+    features = concatenate([part.features.rows for part in views]).load().float().numpy()
     labels = np.concatenate([part.features.labels for part in views])
     shares = np.concatenate([part.shares for part in views])
     images_in_class = np.bincount(labels, shares)

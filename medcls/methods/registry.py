@@ -19,6 +19,9 @@ class Registered(NamedTuple):
 
 
 METHODS = {
+    "blend": Registered("medcls.methods.blend:Blend"),
+    "attention": Registered("medcls.methods.blend:Attention"),
+    "tune-top": Registered("medcls.methods.blend:TuneTop"),
     "probe": Registered("medcls.methods.probe:Probe"),
     "finetune": Registered("medcls.methods.finetune:FineTune"),
     "transfer": Registered("medcls.methods.finetune:FineTune", uses="source", control="finetune"),

@@ -25,10 +25,10 @@ from ..data.layout import Layout
 from ..data.manifests import class_names
 from ..data.names import name_key, some_of
 from ..data.preprocessing import Preprocessing
-from ..methods.protocol import Fitted
-from ..methods.validation import TRIAL_COLUMNS, Trial
+from ..methods.validation import TRIAL_COLUMNS
 from ..models.classifier import Classifier
 from ..models.seen import Seen
+from .fitting import Outcome
 from .preparing import UserData, pretraining_notes
 from .recognising import recognise
 from .understanding import describe_data
@@ -44,8 +44,10 @@ from medcls.reporting.results import (
     report_metrics,
     report_roc,
 )
-from ..stats.intervals import Interval, accuracy
+from ..stats.intervals import Interval, accuracies, accuracy, mean_share
+from ..stats.metric_intervals import metric_intervals
 from ..stats.metrics import positive_class
+from ..stats.patients import patient_predictions, pool_by_patient
 from ..stats.predictions import correct, prediction_table, probability_matrix
 from ..training.fitting import score_rows
 
@@ -56,11 +58,11 @@ MISTAKES_SHOWN = 6  # as pictures
 def patient_results(table: pd.DataFrame) -> pd.DataFrame:
     "A row for each patient, or for each group that names none, worst first."
     patients = table.patient.where(table.patient != "", table.group).rename("patient")
-    probabilities = pd.DataFrame(probability_matrix(table), table.index, class_names(table))
+    calls = pool_by_patient(list(patients), probability_matrix(table), class_names(table))
     labels = table.label.astype(str).groupby(patients).unique().map(lambda names: ", ".join(sorted(names)))
     rows = (100 * correct(table)).groupby(patients).agg(images="size", accuracy="mean")
     rows.insert(0, "label", labels)
-    rows["predicted"] = probabilities.groupby(patients).mean().idxmax(axis=1)
+    rows["predicted"] = calls.set_index("patient").label
     return rows.sort_values("accuracy", kind="stable").reset_index()
 
 
@@ -88,6 +90,33 @@ def _report_mistakes(section: Section, table: pd.DataFrame, preprocessing: Prepr
     section.table("mistakes", files, "These are all the mistakes, the most confident first.", public=False)
 
 # %% ../../notebooks/library/own/assessment.ipynb #19107817
+def _as_metrics(overall: pd.DataFrame) -> dict[str, Any]:
+    values = overall.astype(object)
+    return values.where(values.notna(), None).to_dict("index")
+
+
+def _report_patients(section: Section, table: pd.DataFrame, positive: str | None) -> dict[str, Any]:
+    patients = patient_predictions(table)
+    if patients is None:
+        return {}
+    overall = metric_intervals(patients, positive=positive)
+    caption = "Metrics are of one call for each patient, in per cent, with 95% intervals."
+    section.table("patient_metrics", overall, caption)
+    section.finding(f"Accuracy of one call for each patient (%): {accuracy(patients)}.")
+    return {"by patient": _as_metrics(overall.set_index("metric"))}
+
+
+def _report_pointing(section: Section, table: pd.DataFrame) -> dict[str, Any]:
+    if "pointing" not in table:
+        return {}
+    outlined = table.dropna(subset="pointing")
+    share = mean_share(outlined.pointing, outlined)
+    section.finding(
+        f"The attention peaks inside the mask (%): {share}, of {len(outlined):,} outlined images."
+    )
+    return {"pointing": {"value": share.value, "low": share.low, "high": share.high}}
+
+
 class Assessment(NamedTuple):
     report: Report
     metrics: dict[str, Any]  # in per cent
@@ -116,6 +145,7 @@ def assess(
             if pd.notna(overall.value[name])
         ]
         report.finding(f"With {positive} as the `positive` class (%): {', '.join(rates)}.")
+    more = _report_patients(section, table, positive) | _report_pointing(section, table)
     report.findings += notes
     section.table(
         "patients",
@@ -128,8 +158,6 @@ def assess(
     report_calibration(section, tables)
     _report_mistakes(section, table, preprocessing)
 
-    values = overall.astype(object)
-    metrics = values.where(values.notna(), None).to_dict("index")
     about = {
         "images": len(table),
         "patients": count_patients(table),
@@ -138,39 +166,54 @@ def assess(
         "majority baseline": majority_baseline(table),
         "positive class": positive,
     }
-    return Assessment(report, about | metrics, table)
+    return Assessment(report, about | _as_metrics(overall) | more, table)
 
 # %% ../../notebooks/library/own/assessment.ipynb #318991a9
-def assess_fit(
-    trial: Trial, fitted: Fitted, data: UserData, notes: list[str], positive: str | None
-) -> Assessment:
-    "The report on a model that has just been fitted."
-    predictions = trial.predictions(fitted)
-    for note in pretraining_notes(predictions):
-        print(note)
-    part = "test" if len(data.split.test) else "validation"
-    table = (
-        predictions[predictions.part == part]
-        .drop(columns=TRIAL_COLUMNS, errors="ignore")
-        .reset_index(drop=True)
-    )
-    grouping = describe_grouping(data.manifest)
-    caveat = "" if part == "test" else ", which also helped to make the model"
-    assessment = assess(
-        f"A model's results on its {part} images",
-        table,
-        f"{grouping} ({part} images{caveat})",
-        [*notes, *pretraining_notes(predictions), summarise_problems(data.problems)],
-        fitted.config.preprocessing,
-        positive,
-    )
-    section = Section(assessment.report, grouping)
-    section.table("split", data.split.counts(), "Each part holds so many images of each class.")
-    if len(fitted.trained.history):
-        history = fitted.trained.history.assign(run="this model")
+def _report_fitting(section: Section, outcome: Outcome, data: UserData) -> None:
+    if data.folds:
+        folds = accuracies(outcome.predictions, "fold")
+        section.table("folds", folds, "Each fold has an accuracy (%) from a model that never saw it.")
+    else:
+        section.table("split", data.split.counts(), "Each part holds so many images of each class.")
+    if len(outcome.fitted.blend) > 1:
+        weights = pd.DataFrame(outcome.fitted.blend.items(), columns=["recipe", "weight"])
+        caption = "Each recipe that the time allowed has a weight, from validation patients alone."
+        section.table("recipes", weights, caption)
+    if len(outcome.fitted.trained.history) and not data.folds:
+        history = outcome.fitted.trained.history.assign(run="this model")
         section.figure(
             "learning", plot_learning(history, "run", x="steps"), "The curves follow the training."
         )
+
+
+def assess_fit(outcome: Outcome, data: UserData) -> Assessment:
+    "The report on a model that has just been fitted."
+    predictions = outcome.predictions
+    failures = pretraining_notes(predictions)
+    for note in failures:
+        print(note)
+    grouping = describe_grouping(data.manifest)
+    unreported = set(TRIAL_COLUMNS) - ({"fold"} if data.folds else set())
+    notes = [*data.notes, *outcome.setup.notes, *failures, summarise_problems(data.problems)]
+    if data.folds:
+        title = "A model's cross-validated results"
+        scored = f"{len(data.folds)} folds, pooled"
+        notes.insert(0, "The figures are those of the folds' models. The saved one learned from all images.")
+    elif len(data.split.test):
+        title = "A model's results on its test images"
+        scored = "test images"
+    else:
+        title = "A model's results on its validation images"
+        scored = "validation images, which also helped to make the model"
+    assessment = assess(
+        title,
+        predictions.drop(columns=unreported, errors="ignore"),
+        f"{grouping} ({scored})",
+        notes,
+        outcome.fitted.config.preprocessing,
+        outcome.setup.options.positive,
+    )
+    _report_fitting(Section(assessment.report, grouping), outcome, data)
     return assessment
 
 # %% ../../notebooks/library/own/assessment.ipynb #e538cdd5

@@ -72,13 +72,13 @@ def _check_outside_extras(out: Path, settings: dict[str, Any]) -> None:
 
 
 def fit(
-    data: Path, hints: Hints, out: Path, fold: int | None, overwrite: bool, settings: dict[str, Any]
+    data: Path, hints: Hints, out: Path, fold: int | None, cv: bool, overwrite: bool, settings: dict[str, Any]
 ) -> None:
     check_model_folder(out, overwrite)
     layout = read_layout(data, hints)
     check_apart(out, layout)
     _check_outside_extras(out, settings)
-    ImageClassifier(**settings).fit(layout, fold).save(out, overwrite)
+    ImageClassifier(**settings).fit(layout, fold=fold, cv=cv).save(out, overwrite)
     print(f"Model: {out}\nReport, with patients and pictures: {details_folder(out) / 'report.html'}")
 
 
@@ -88,6 +88,7 @@ def compare(
     out: Path,
     methods: Sequence[str],
     fold: int | None,
+    cv: bool,
     executor: Executor,
     settings: dict[str, Any],
 ) -> None:
@@ -95,8 +96,8 @@ def compare(
     started = time.perf_counter()
     layout = _read_data(data, hints, out)
     _check_outside_extras(out, settings)
-    report, predictions = compare_methods(layout, methods, fold, executor, **settings)
-    record = provenance(settings | {"fold": fold}, layout.rows, started)
+    report, predictions = compare_methods(layout, methods, fold, executor, cv=cv, **settings)
+    record = provenance(settings | {"fold": fold, "cv": cv}, layout.rows, started)
     page = save_report(report, out, COMPARISON, record, {"predictions.csv": to_csv(predictions)})
     print(f"Report: {page}")
 

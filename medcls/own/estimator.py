@@ -15,14 +15,14 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
 from ..compute.devices import device, precision
 from ..compute.runtime import Runtime
 from ..data.arrays import Array
 from ..data.files import InputError
-from ..data.layout import Hints
+from ..data.layout import Hints, Layout
 from ..data.manifests import Data, read_layout
 from ..data.outputs import check_writable, is_output_folder, read_contents, to_csv
 from ..data.preprocessing import Aspect, Modality, Preprocessing
@@ -36,13 +36,15 @@ from ..models.seen import Seen, with_private_record
 from .assessment import Assessment, assess_fit, assess_new_data, stored_picture
 from .auditing import audit_files
 from .explaining import explain_files
-from .finding import Paths, list_images
+from .fitting import fit_and_score
 from .inference import predict_files
-from .preparing import prepare_data, run_identity, set_up
+from .patients import find_patients
+from .preparing import prepare_data
+from .samples import files_of, layout_of
 from .sharing import Origin, check_apart, save_again, save_model
 from ..reporting.provenance import provenance
 from ..stats.metrics import positive_class
-from ..training.budgets import resumable
+from ..stats.patients import pool_by_patient
 
 # %% ../../notebooks/library/own/estimator.ipynb #a6c4fea6
 class NoModelError(InputError, NotFittedError):
@@ -50,10 +52,11 @@ class NoModelError(InputError, NotFittedError):
 
 
 class Predictor:
-    "What a fitted or loaded model can do. `paths` are files, folders or manifests, or one of them."
+    "What a fitted or loaded model can do. `paths` are files, folders, manifests or images in memory."
 
     _model: SavedModel | None = None
     _runtime: Runtime[Classifier] | None = None
+    _classes: Array | None = None  # as `y` had them, which need not be text
 
     @property
     def model_(self) -> SavedModel:
@@ -71,27 +74,46 @@ class Predictor:
 
     @property
     def classes_(self) -> Array:
-        return np.array(self.model_.classifier.config.classes, object)
+        names = np.array(self.model_.classifier.config.classes, object)
+        return names if self._classes is None else self._classes
 
     @property
     def preprocessing_(self) -> Preprocessing:
         return self.model_.classifier.config.preprocessing
 
-    def predict_proba(self, paths: Paths) -> Array:
+    def predict_proba(self, paths: Any) -> Array:
         "Images × classes: calibrated probabilities, in the order of `classes_`."
-        return predict_files(self._prepared(), list_images(paths)).probabilities
+        runtime = self._prepared()
+        with files_of(paths) as files:
+            return predict_files(runtime, files).probabilities
 
-    def predict(self, paths: Paths) -> Array:
+    def predict(self, paths: Any) -> Array:
         "The class of each image."
         return self.classes_[self.predict_proba(paths).argmax(1)]
 
-    def embed(self, paths: Paths) -> Array:
-        "Images × features."
-        return predict_files(self._prepared(), list_images(paths), embed=True).embeddings
+    def predict_patients(self, paths: Any, groups: Any = None) -> pd.DataFrame:
+        "A call for each patient. Without `groups`, `paths` is one folder or table that names them."
+        if groups is None and isinstance(paths, pd.DataFrame):
+            groups = paths.get("patient")
+        if groups is None:
+            if not isinstance(paths, str | Path):
+                raise InputError("Give each image's patient as `groups`.")
+            patients = find_patients([Path(paths)], Hints(classes=self.model_.classifier.config.classes))
+            paths, groups = list(patients), list(patients.values())
+        probabilities = self.predict_proba(paths)
+        if len(groups) != len(probabilities) or pd.isna(np.asarray(groups, object)).any():
+            raise InputError(f"`groups` must name a patient for each of the {len(probabilities)} images.")
+        return pool_by_patient(groups, probabilities, list(self.classes_))
 
-    def explain(self, paths: Paths) -> Array:
-        "Images × height × width: Grad-CAM of each image's predicted class, between 0 and 1."
-        return explain_files(self._prepared(), list_images(paths))
+    def embed(self, paths: Any) -> Array:
+        "Images × features."
+        with files_of(paths) as files:
+            return predict_files(self._prepared(), files, embed=True).embeddings
+
+    def explain(self, paths: Any) -> Array:
+        "Images × height × width, from 0 to 1: the attention, or else Grad-CAM of the predicted class."
+        with files_of(paths) as files:
+            return explain_files(self._prepared(), files)
 
     def evaluate(
         self,
@@ -102,7 +124,7 @@ class Predictor:
         same_patients: bool | None = None,
     ) -> Assessment:
         "The report and metrics of the images that are new to the model, and the predictions for all."
-        layout = read_layout(data, Hints(columns or {}, pattern, list(self.classes_)))
+        layout = read_layout(data, Hints(columns or {}, pattern, self.model_.classifier.config.classes))
         model = self.model_
         return assess_new_data(
             self._prepared(), model.seen, layout, positive or model.positive, same_patients
@@ -140,23 +162,24 @@ def options_from(settings: Mapping[str, Any]) -> Options:
     return Options(**{**settings, **paths})
 
 
-def _settings_used(options: Options, fitted: Fitted, fold: int | None) -> dict[str, Any]:
+def _settings_used(options: Options, fitted: Fitted, fold: int | None, cv: bool) -> dict[str, Any]:
     preprocessing = fitted.config.preprocessing
     chosen = {
         "backbone": fitted.config.encoder.name,
         "size": preprocessing.size,
         "modality": preprocessing.modality,
     }
-    return asdict(options) | chosen | {"steps": fitted.steps, "fold": fold}
+    return asdict(options) | chosen | {"steps": fitted.steps, "fold": fold, "cv": cv}
 
 # %% ../../notebooks/library/own/estimator.ipynb #dc792570
-class ImageClassifier(Predictor, BaseEstimator):
-    """Learns to classify images from a folder or manifest. The settings are those of `medcls fit`.
+class ImageClassifier(Predictor, ClassifierMixin, BaseEstimator):
+    """Learns from a folder, a manifest, or `X` and `y`. The settings are those of `medcls fit`.
 
     Attributes:
         classes_: The class names, in the order of the columns of `predict_proba`.
         preprocessing_: How images are prepared, as chosen from the training data.
-        metrics_, predictions_, report_: The results on the test images, or else on the validation images.
+        metrics_, predictions_, report_: The results out of fold, on the test images, or else on the
+            validation images.
     """
 
     _origin: Origin | None = None  # of a model that was loaded
@@ -195,13 +218,36 @@ class ImageClassifier(Predictor, BaseEstimator):
 
     def fit(
         self,
-        data: Data,
-        fold: int | None = None,
+        data: Any,
+        y: Any = None,
         columns: Mapping[str, str] | None = None,
         pattern: str | None = None,
+        *,
+        groups: Any = None,
+        fold: int | None = None,
+        cv: bool = False,
     ) -> Self:
-        "Audit, split, train and calibrate. A `test` split, or `fold`, is held out and scored."
-        _fit(self, options_from(self.get_params()), read_layout(data, Hints(columns or {}, pattern)), fold)
+        """Audit, split, train and calibrate.
+
+        Args:
+            data: A folder or a table's file. Or `X`: paths, arrays, PIL images, or a DataFrame of them.
+            y: The class of each image of `X`. After a folder or a file, a number here is the `fold`.
+            groups: The patient of each image of `X`.
+            fold: Hold out and score this fold, in place of the `test` split.
+            cv: Score every fold in turn, and then learn from all the images.
+        """
+        options = options_from(self.get_params())
+        if not isinstance(data, str | Path | Layout):
+            with layout_of(data, y, groups, columns or {}) as layout:
+                _fit(self, options, layout, fold, cv)
+            self._classes = None if y is None else np.unique(np.ravel(y))
+            return self
+        if np.ndim(y) or groups is not None:
+            raise InputError(
+                f"{data} has its own labels and patients. `y` and `groups` go with a list of images."
+            )
+        _fit(self, options, read_layout(data, Hints(columns or {}, pattern)), fold if y is None else y, cv)
+        self._classes = None
         return self
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
@@ -210,8 +256,7 @@ class ImageClassifier(Predictor, BaseEstimator):
         if self._origin:
             return save_again(model, self._origin, Path(folder), overwrite)
         check_apart(Path(folder), self.data_.layout)
-        details = audit_files(self.data_.problems, partial(stored_picture, self.preprocessing_))
-        details["predictions.csv"] = to_csv(self.predictions_)
+        details = self._audit | {"predictions.csv": to_csv(self.predictions_)}
         return save_model(model, self.report_, details, Path(folder), overwrite)
 
     @classmethod
@@ -225,20 +270,20 @@ class ImageClassifier(Predictor, BaseEstimator):
         return loaded
 
 # %% ../../notebooks/library/own/estimator.ipynb #825e7299
-def _fit(estimator: Any, options: Options, data: Data, fold: int | None) -> None:
+def _fit(estimator: Any, options: Options, data: Data, fold: int | None, cv: bool) -> None:
     started = time.perf_counter()
-    prepared = prepare_data(data, [options], fold)
-    with resumable(options.budget, run_identity(prepared, [options])) as budget:
-        setup = set_up(options.method, options, prepared, budget)
-        fitted = setup.trial.fit()
-        assessment = assess_fit(setup.trial, fitted, prepared, prepared.notes + setup.notes, options.positive)
+    prepared = prepare_data(data, [options], fold, cv=cv)
+    outcome = fit_and_score(options, prepared, started)
+    setup, fitted, _ = outcome
+    assessment = assess_fit(outcome, prepared)
 
     seen = Seen.of(pd.concat([prepared.development, setup.extra]))
-    record = provenance(_settings_used(setup.options, fitted, fold), prepared.manifest, started)
+    record = provenance(_settings_used(setup.options, fitted, fold, cv), prepared.manifest, started)
     positive = positive_class(fitted.config.classes, options.positive)
     estimator._model = SavedModel(fitted.classifier(), seen, record, positive)
     estimator._runtime = None
     estimator._origin = None
+    estimator._audit = audit_files(prepared.problems, partial(stored_picture, fitted.config.preprocessing))
     estimator.data_ = prepared
     estimator.report_ = assessment.report
     estimator.metrics_ = assessment.metrics

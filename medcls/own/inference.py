@@ -9,6 +9,7 @@ __all__ = ['Failed', 'WRITTEN_DECIMALS', 'each_batch', 'FileOutputs', 'predict_f
 # %% ../../notebooks/library/own/inference.ipynb #2ec26c93
 import csv
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,8 @@ from ..data.preprocessing import Preprocessing
 from ..models.classifier import Classifier
 from ..models.saved import load_model
 from .finding import find_images
+from .patients import find_patients
+from ..stats.patients import pool_by_patient
 
 # %% ../../notebooks/library/own/inference.ipynb #b7684381
 Failed = dict[Path, str]  # why each unreadable file could not be read
@@ -112,26 +115,38 @@ def _check_replaceable(file: Path, columns: list[str]) -> None:
 
 
 def write_predictions(
-    folder: Path, paths: Sequence[Path], out: Path, embed: bool, hints: Hints = NO_HINTS
+    folder: Path,
+    paths: Sequence[Path],
+    out: Path,
+    embed: bool,
+    hints: Hints = NO_HINTS,
+    by_patient: bool = False,
 ) -> None:
     "Write the calls of the model in `folder` to the CSV file `out`."
     classifier = load_model(folder).classifier
+    if embed and by_patient:
+        raise InputError("Embeddings are of images. Ask for them without --by patient.")
     check_writable(out.parent)
     files = images_to_predict(paths, hints, out, classifier.config.preprocessing)
     classes = classifier.config.classes
     columns = [f"p_{name}" for name in classes]
     if embed:
         columns += [f"e_{number}" for number in range(classifier.encoder.width)]
-    _check_replaceable(out, ["path", "label", *columns])
+    _check_replaceable(out, [*(["patient", "images"] if by_patient else ["path"]), "label", *columns])
+    patients = find_patients(paths, replace(hints, classes=classes)) if by_patient else {}
 
     failed: Failed = {}
     outputs = predict_files(Runtime(classifier), files, failed, embed)
     if not len(outputs.probabilities):
         raise_for(failed)
-    table = pd.DataFrame(np.hstack(outputs), columns=columns).round(WRITTEN_DECIMALS)
-    table.insert(0, "path", [str(file) for file in files if file not in failed])
-    table.insert(1, "label", [classes[number] for number in outputs.probabilities.argmax(1)])
+    read = [file for file in files if file not in failed]
+    if by_patient:
+        table = pool_by_patient([patients[file.absolute()] for file in read], outputs.probabilities, classes)
+    else:
+        table = pd.DataFrame(np.hstack(outputs), columns=columns)
+        table.insert(0, "path", list(map(str, read)))
+        table.insert(1, "label", [classes[number] for number in outputs.probabilities.argmax(1)])
     with atomic(out) as draft:
-        draft.write_bytes(to_csv(table))
+        draft.write_bytes(to_csv(table.round(WRITTEN_DECIMALS)))
     print(f"{counted(len(table), 'prediction')}: {out}")
     raise_for(failed)

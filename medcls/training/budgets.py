@@ -67,10 +67,12 @@ def useful_steps(examples: int) -> float:
 
 @dataclass(frozen=True)
 class Budget:
-    "What one model may cost: `steps` of 32 images if they are given, or else `minutes`."
+    "What a method may cost: `steps` of 32 images if they are given, or else `minutes` for all its `models`."
 
     minutes: float | None = None
     steps: int | None = None
+    models: int = 1  # the folds and the final model, where there are folds
+    images: int = 0  # that a frozen network must see for all of them, test images too, where that is known
     run: str = field(default_factory=lambda: uuid.uuid4().hex)  # all that share this share their timings
 
     @property
@@ -83,7 +85,9 @@ class Budget:
             return self.steps
         if not self.minutes:
             return math.ceil(useful)
-        affordable = TRAINING_SHARE * 60 * self.minutes / step_seconds(backbone, size, frozen, self.run)
+        sharing = 1 if frozen else self.models  # what a frozen network has seen serves every model
+        seconds = TRAINING_SHARE * 60 * self.minutes / sharing
+        affordable = seconds / step_seconds(backbone, size, frozen, self.run)
         return math.ceil(min(affordable, useful))
 
 # %% ../../notebooks/library/training/budgets.ipynb #c85b1ab9
