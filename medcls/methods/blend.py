@@ -108,6 +108,7 @@ class Recipes(NamedTuple):
     learned: Learned
     views: dict[Reader, Views]
     steps: int
+    unseen: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +238,7 @@ def _train_readers(method: Blend, train: pd.DataFrame, budget: Budget, seed: int
     if plan.tuning_examples:
         learned["tuned"] = from_labels("tuned", examples=plan.tuning_examples)
     views = {name: _read(network, {name: each}, tokens) for name, each in learned.items()}
-    return Recipes(learned, views, method.steps(budget))
+    return Recipes(learned, views, method.steps(budget), len(train) - len(rows))
 
 
 def _join(
@@ -266,6 +267,7 @@ def _join(
         (network.trunk, network.features(kept)),
         partial(_assemble, network, kept),
         recipes.steps,
+        unseen=recipes.unseen,
         blend={str(name): weight for name, weight in weights.items()},
         attention=(network.trunk, network.heat(attending)) if attending else (),
     )

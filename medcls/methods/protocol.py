@@ -57,6 +57,7 @@ class Fitted:
         None  # an earlier model, if this one went on to learn from the validation images
     )
     pretraining_failed: str = ""  # why a pretext taught it nothing
+    unseen: int = 0  # training images that the budget did not reach
     blend: Mapping[str, float] = field(default_factory=dict)  # the weight of each recipe that was tried
     attention: tuple[FeatureStore, ...] = ()  # from pixels to the map of where it looks, if it has one
 

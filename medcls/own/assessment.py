@@ -99,7 +99,7 @@ def _report_patients(section: Section, table: pd.DataFrame, positive: str | None
     patients = patient_predictions(table)
     if patients is None:
         return {}
-    overall = metric_intervals(patients, positive=positive)
+    overall = metric_intervals(patients, positive=positive).replace({"of": {"all images": "all patients"}})
     caption = "Metrics are of one call for each patient, in per cent, with 95% intervals."
     section.table("patient_metrics", overall, caption)
     section.finding(f"Accuracy of one call for each patient (%): {accuracy(patients)}.")
@@ -190,6 +190,8 @@ def assess_fit(outcome: Outcome, data: UserData) -> Assessment:
     "The report on a model that has just been fitted."
     predictions = outcome.predictions
     failures = pretraining_notes(predictions)
+    if unseen := outcome.fitted.unseen:
+        failures.append(f"The budget left {unseen:,} training images unused. Give more minutes or steps.")
     for note in failures:
         print(note)
     grouping = describe_grouping(data.manifest)

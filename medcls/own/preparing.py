@@ -9,7 +9,7 @@ __all__ = ['VAL_SHARE', 'TEST_SHARE', 'UserData', 'prepare_data', 'Setup', 'set_
 # %% ../../notebooks/library/own/preparing.ipynb #efff0189
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -180,12 +180,14 @@ def set_up(name: str, options: Options, splits: Sequence[Split], budget: Budget)
     return [setup._replace(trial=replace(setup.trial, budget=shared)) for setup in setups]
 
 
-def announce_time(trials: Iterable[Trial], started: float) -> None:
+def announce_time(trials: Sequence[Trial], started: float) -> None:
     "Say how long a command will take in all, from one trial of each of its methods."
     minutes = [trial.method.expected_minutes(trial.split.train, trial.budget) for trial in trials]
     if None not in minutes:
         total = sum(filter(None, minutes)) + (time.perf_counter() - started) / 60
         print(f"Time: up to about {counted(math.ceil(total), 'minute')}.", flush=True)
+        if total > 1 + sum(trial.budget.minutes or 0 for trial in trials) and not trials[0].budget.steps:
+            print("That is over the budget, as every scored image must be seen. A smaller size is faster.")
 
 
 def run_identity(data: UserData, plans: Sequence[Options]) -> list[Any]:
