@@ -25,6 +25,8 @@ PHANTOMS = {
 # The name of a run: its phantoms and its settings.
 RUNS = {
     "auto": ("scans", {"size": 56, "steps": 4}),
+    "attention": ("scans", {"method": "attention", "size": 42, "steps": 2}),
+    "tune-top": ("tiles", {"method": "tune-top", "size": 42, "steps": 5}),
     "probe": ("tiles", {"method": "probe", "size": 56, "steps": 1}),
     "finetune": ("photographs", {"method": "finetune", "size": 32, "steps": 16}),
     "transfer": ("tiles", {"method": "transfer", "size": 48, "steps": 6}),

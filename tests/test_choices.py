@@ -19,7 +19,8 @@ def chosen(folder, write, images=8):
         (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         write(folder / "ab"[number % 2] / f"{number}.tif", number)
     options = Options("finetune", size=32)
-    return set_up("", options, prepare_data(folder, [options]), Budget()).trial.method.preprocessing
+    [setup] = set_up("", options, [prepare_data(folder, [options]).split], Budget())
+    return setup.trial.method.preprocessing
 
 
 @pytest.mark.parametrize(

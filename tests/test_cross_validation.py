@@ -92,5 +92,5 @@ def test_predict_by_patient_is_the_mean_of_their_images(medcls, folded, tiles, t
         assert list(calls.columns) == ["images", "label", "p_a", "p_b", "p_c"]
         np.testing.assert_allclose(calls.filter(regex="^p_"), expected, atol=0.02)
     assert list(folded.predict_patients(tmp_path / "new").label) == list(calls.label)
-    with pytest.raises(InputError, match="names its patient"):
+    with pytest.raises(InputError, match="Cannot tell the patient"):
         folded.predict_patients(tiles / "a")

@@ -37,13 +37,15 @@ def test_paths_tables_arrays_and_pictures_give_one_model(model, rows, tmp_path):
     assert list(ImageClassifier.load(tmp_path / "model").predict(pictures)) == list(model.predict(pictures))
 
 
-def test_classes_keep_their_type_and_order(model, rows):
+def test_classes_keep_their_type_and_order(model, rows, tmp_path):
     y = np.where(rows.label == "a", 10, 2)
     model.fit(rows.path, y)
     assert is_classifier(model)
     assert list(model.classes_) == [2, 10]
     assert model.score(rows.path, y) > 0.8
     assert pickle.loads(pickle.dumps(model)).score(rows.path, y) > 0.8
+    model.save(tmp_path / "model")
+    assert ImageClassifier.load(tmp_path / "model").score(rows.path, y) > 0.8
 
 
 def test_it_works_in_a_search_over_a_pipeline(model, rows):

@@ -57,6 +57,16 @@ def test_empty_masks_leave_the_labels_to_teach(table, scans, tiny_transformer, t
     fitted = fit_table(table, scans, tmp_path, method="attention", steps=1, **tiny_transformer)
     assert fitted.model_.classifier.config.encoder.readers == ("attention",)
     assert "pointing" not in fitted.metrics_
+    assert "144 masks of 144 outlined nothing." in fitted.report_.findings
+
+
+def test_a_mask_that_cannot_be_used_is_named(table, scans, tiny_transformer, tmp_path):
+    Image.new("L", (200, 96), 255).save(tmp_path / "wide.png")
+    (tmp_path / "cut.png").write_bytes((scans / table["mask"][0]).read_bytes()[:-60])
+    for name, cause in {"wide.png": "not its image's shape", "cut.png": "That is a mask"}.items():
+        table.loc[0, "mask"] = str(tmp_path / name)
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            fit_table(table, scans, tmp_path, method="attention", steps=1, **tiny_transformer)
 
 
 def test_a_convolutional_backbone_is_refused(scans, tiny):

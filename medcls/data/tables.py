@@ -84,7 +84,7 @@ def _fill_rows(layout: Layout, table: pd.DataFrame, roles: Roles, locator: Locat
         texts = table[roles["fold"][0]]
         folds = pd.to_numeric(texts.str.replace(",", "."), errors="coerce")
         rows["fold"] = folds.mask((texts == "") & (rows.get("split") == "test"), NO_FOLD)
-        broken["a fold that is no whole number"] = rows.fold % 1 != 0
+        broken["a fold that is empty, or is no whole number"] = rows.fold % 1 != 0
     if "mask" in roles:
         names = table[roles["mask"][0]]
         rows["mask"] = [files[0] if files else None for files in locator.locate(list(names), are_masks=True)]

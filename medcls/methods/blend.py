@@ -28,7 +28,7 @@ from ..data.manifests import class_names, class_numbers
 from ..data.splits import marked
 from .calibration import fit_temperature
 from .options import DINOV2, Options
-from .outlines import coarse_masks, decode_masks, has_mask
+from .outlines import check_masks, coarse_masks, decode_masks, has_mask
 from .probe import TOKEN_SIDE, Views, encode_rounds, in_turns, ridge_head
 from .protocol import Fitted, Method
 from .token_plans import TokenPlan, plan_tokens
@@ -145,6 +145,9 @@ class Blend(Method):
         mean = pd.DataFrame([fold.blend for fold in folds]).mean()
         weights = {name: float(mean.get(name, NEGLIGIBLE)) for name in recipes.learned}
         return _join(self, recipes, weights, class_names(rows))
+
+    def check(self, rows: pd.DataFrame) -> list[str]:
+        return check_masks(rows, self.preprocessing) if "attention" in self.recipes else []
 
     def expected_minutes(self, train: pd.DataFrame, budget: Budget) -> float:
         seconds = step_seconds(self.plain_backbone, self.preprocessing.size, True, budget.run)

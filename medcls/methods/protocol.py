@@ -107,6 +107,10 @@ class Method(ABC):
         watched = rows.iloc[sample_positions(len(rows), WATCHED_IMAGES, seed)]
         return self.fit(rows, watched.assign(split="val"), budget, seed)
 
+    def check(self, rows: pd.DataFrame) -> list[str]:
+        "Before any training, refuse scanned `rows` that cannot be used. Returns what the user should know."
+        return []
+
     def expected_minutes(self, train: pd.DataFrame, budget: Budget) -> float | None:
         "How long all the models of `budget` will take at most, if that is known."
         return None if budget.steps or not budget.minutes else TRAINING_SHARE * budget.minutes

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score
 
 from ..compute.devices import device, precision
 from ..compute.runtime import Runtime
@@ -90,6 +91,11 @@ class Predictor:
     def predict(self, paths: Any) -> Array:
         "The class of each image."
         return self.classes_[self.predict_proba(paths).argmax(1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        "The accuracy, from 0 to 1. Classes are compared as text, which is how a saved model has them."
+        truth = np.ravel(y).astype(str)
+        return float(accuracy_score(truth, self.predict(X).astype(str), sample_weight=sample_weight))
 
     def predict_patients(self, paths: Any, groups: Any = None) -> pd.DataFrame:
         "A call for each patient. Without `groups`, `paths` is one folder or table that names them."

@@ -14,10 +14,10 @@ import pandas as pd
 from ..compute.decoding import decode
 from ..compute.progress import progress
 from ..data.arrays import Array
-from ..explain.heat_scores import MASK_THRESHOLD, localisation
+from ..explain.heat_scores import localisation
 from ..methods.cross_validation import fit_final
 from ..methods.options import Options
-from ..methods.outlines import decode_masks, has_mask
+from ..methods.outlines import decode_masks, has_mask, is_filled
 from ..methods.protocol import Fitted, stored_inputs
 from ..methods.validation import Trial
 from .preparing import Setup, UserData, announce_time, run_identity, set_up
@@ -32,8 +32,7 @@ def pointing(fitted: Fitted, rows: pd.DataFrame) -> Array:
         preprocessing = fitted.config.preprocessing
         maps = stored_inputs(decode(rows.path[outlined], preprocessing), fitted.attention).load()[:, 0]
         masks = decode_masks(rows[outlined], preprocessing)
-        filled = [bool(masks[[number]].load().max() > MASK_THRESHOLD) for number in range(len(masks))]
-        hits[outlined] = localisation(maps, masks).pointing.where(filled)
+        hits[outlined] = localisation(maps, masks).pointing.where(is_filled(masks))
     return hits
 
 

@@ -122,7 +122,13 @@ def prepare_data(
     seed = plans[0].seed
     folds = grouped_folds(scanned, VAL_SHARE, seed) if cv else []
     split = whole_split(scanned) if cv else split_by_patient(scanned, fold, VAL_SHARE, test_share, seed)
-    if any(each.train.label.nunique() < 2 for each in (split, *folds)):
+    for each in folds:
+        if each.train.label.nunique() < 2:
+            lost = some_of(sorted(set(scanned.label) - set(each.train.label)))
+            raise InputError(
+                f"Cannot cross-validate {layout.source}: all of {lost} lies in fold {each.fold}."
+            )
+    if split.train.label.nunique() < 2:
         raise InputError(f"Too few patients in {layout.source}: fewer than two classes are left to train on.")
     problems = find_problems(scanned)
     notes = _notes_on_folds(scanned, folds) if cv else _notes_on(split)
@@ -175,6 +181,7 @@ def set_up(name: str, options: Options, splits: Sequence[Split], budget: Budget)
     images = max(len(split.train) + len(split.val) + len(split.test) for split in splits)
     shared = replace(budget, models=len(splits), images=len(pixel_rules) * images)
     last = setups[-1]
+    last.notes.extend(last.trial.method.check(pd.concat([splits[-1].train, splits[-1].val, splits[-1].test])))
     chosen = name if name == last.options.method else f"{name} ({last.options.method})"
     print(*last.notes, f"Method: {chosen}. Images: {last.trial.method.preprocessing}.", sep="\n")
     return [setup._replace(trial=replace(setup.trial, budget=shared)) for setup in setups]

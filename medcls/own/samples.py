@@ -64,7 +64,9 @@ def _as_file(image: Any, stem: Path) -> Path:
 # %% ../../notebooks/library/own/samples.ipynb #e0d4fffa
 def _as_table(X: Any, columns: Mapping[str, str]) -> pd.DataFrame:
     if not isinstance(X, pd.DataFrame):
-        return pd.DataFrame({"path": pd.Series([X] if isinstance(X, Image.Image) else list(X), dtype=object)})
+        is_one_array = isinstance(X, np.ndarray) and X.ndim == 3 and X.shape[2] in CHANNELS
+        images = [X] if is_one_array or isinstance(X, Image.Image) else list(X)
+        return pd.DataFrame({"path": pd.Series(images, dtype=object)})
     names = {str(name).strip().lower(): name for name in X.columns}
     if X.shape[1] == 1:
         names["path"] = X.columns[0]

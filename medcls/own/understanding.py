@@ -58,7 +58,7 @@ def describe_data(layout: Layout, rows: pd.DataFrame, modality: str | None = Non
     "What was understood of `layout`, whose scanned and grouped `rows` these are."
     masks = rows["mask"].notna().sum() if "mask" in rows else 0
     development = rows[~marked(rows, "split", "test")]
-    source = layout.source
+    source = layout.source if layout.source.exists() else Path(layout.source.name)  # `X` lies in no folder
     shown = source.relative_to(Path.cwd()) if source.is_relative_to(Path.cwd()) else source
     lines = {
         "Data": f"{counted(len(rows), 'image')} in {shown}",
