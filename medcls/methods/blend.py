@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SMALLEST_SIZE', 'USUAL_SIZE', 'LARGE_SIZE', 'FEW_IMAGES', 'NEGLIGIBLE', 'MOST_STEPS', 'OVERHEAD_SECONDS',
-           'token_size', 'weigh_recipes', 'joined_head', 'Recipes', 'Blend', 'Attention', 'TuneTop']
+           'ENOUGH_OUTLINED', 'token_size', 'weigh_recipes', 'joined_head', 'Recipes', 'Blend', 'Attention', 'TuneTop']
 
 # %% ../../notebooks/library/methods/blend.ipynb #4f34606a
 import math
@@ -182,6 +182,9 @@ class TuneTop(Blend):
     recipes = ("tuned",)
 
 # %% ../../notebooks/library/methods/blend.ipynb #a5b7b3ed
+ENOUGH_OUTLINED = 10  # patients; with fewer, an attention from the labels may classify better
+
+
 def _plain_tokens(method: Blend, rows: pd.DataFrame) -> Views:
     pixels = labelled_pixels(rows, method.preprocessing)
     return Views(replace(pixels, rows=method.network.trunk.features(pixels.rows)), np.ones(len(rows)))
@@ -236,7 +239,8 @@ def _train_readers(method: Blend, train: pd.DataFrame, budget: Budget, seed: int
         with_masks = tokens.features.rows[has_mask(rows)[np.concatenate(rounds)]]
         if lesion := _learn_lesions(method, rows.iloc[outlined], with_masks, plan, seed):
             learned["lesion"] = lesion
-    if plan.attention_examples and "lesion" not in learned:
+    has_enough_masks = "lesion" in learned and rows.group.iloc[outlined].nunique() >= ENOUGH_OUTLINED
+    if plan.attention_examples and not has_enough_masks:
         learned["attention"] = from_labels("attention", examples=plan.attention_examples)
     if plan.tuning_examples:
         learned["tuned"] = from_labels("tuned", examples=plan.tuning_examples)
