@@ -240,7 +240,9 @@ def _train_readers(method: Blend, train: pd.DataFrame, budget: Budget, seed: int
         if lesion := _learn_lesions(method, rows.iloc[outlined], with_masks, plan, seed):
             learned["lesion"] = lesion
     has_enough_masks = "lesion" in learned and rows.group.iloc[outlined].nunique() >= ENOUGH_OUTLINED
-    if plan.attention_examples and not has_enough_masks:
+    if has_enough_masks:  # its reader holds the plain average too, which alone would only dilute it
+        learned = {"lesion": learned["lesion"]}
+    elif plan.attention_examples:
         learned["attention"] = from_labels("attention", examples=plan.attention_examples)
     if plan.tuning_examples:
         learned["tuned"] = from_labels("tuned", examples=plan.tuning_examples)
