@@ -30,7 +30,7 @@ from medcls.own.preparing import prepare_data
 
 @pytest.fixture(scope="module")
 def model(scans, tiny, tmp_path_factory):
-    ImageClassifier(**tiny, size=64, steps=100).fit(scans).save(folder := tmp_path_factory.mktemp("model"))
+    ImageClassifier(**tiny, size=64, steps=160).fit(scans).save(folder := tmp_path_factory.mktemp("model"))
     return folder
 
 
@@ -141,13 +141,14 @@ def test_a_time_budget_becomes_steps_that_repeat_the_run(scans, tiny, tmp_path, 
 
 
 @pytest.mark.parametrize("method", method_names())
-def test_every_method_fits_saves_and_explains(method, tiny, tmp_path):
+def test_every_method_fits_saves_and_explains(method, tiny, tiny_transformer, tmp_path):
     large = method in ("finetune", "hybrid")  # these are cut into patches
     data = write_phantoms(tmp_path / "d", tissue_phantom, ("a", "b"), 6, 2, (192, 256) if large else (48, 48))
     other = write_phantoms(tmp_path / "o", tissue_phantom, ("x", "y", "z"), 4, 2, (48, 48), seed=1)
     shutil.copy(data / "a/0-0.png", other / "x/0-0.png")  # a test image
     extra = {option: other for option in EXTRAS if method in users_of(option)}
-    fitted = ImageClassifier(method, **tiny, **extra, size=48, steps=4).fit(data)
+    backbone = tiny_transformer if method in ("blend", "attention", "tune-top") else tiny
+    fitted = ImageClassifier(method, **backbone | {"size": 48}, **extra, steps=4).fit(data)
     assert bool(extra) == any("1 extra images were left out" in note for note in fitted.report_.findings)
     fitted.save(tmp_path / "model")
     loaded, files = ImageClassifier.load(tmp_path / "model"), list(fitted.predictions_.path)

@@ -57,7 +57,7 @@ def build_readers(backbone: Backbone, size: int, learned: Learned) -> Readers:
 
 
 def _build_trunk(backbone: Backbone, size: int) -> nn.Module:
-    return _Applied(backbone.encoder(size), lambda encoder, images: encoder.tokens(images).half())
+    return _Applied(backbone.encoder(size), lambda encoder, images: encoder.tokens(images))
 
 
 def _build_heat(backbone: Backbone, size: int, learned: Learned) -> nn.Module:

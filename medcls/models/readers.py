@@ -105,7 +105,8 @@ class TokenEncoder(TimmEncoder):
         self.width = self.readers.width
 
     def tokens(self, images: Tensor) -> Tensor:
-        return read_tokens(self.network, self.standardise(images))
+        "In half precision, as they are stored, so that the model that is saved is the one that was scored."
+        return read_tokens(self.network, self.standardise(images)).half()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.readers(self.tokens(images))

@@ -31,7 +31,7 @@ from ..data.phantoms import write_phantoms
 from ..data.preprocessing import Preprocessing
 from ..explain.grad_cam import heat_maps
 from ..models.backbones import Backbone, describe_backbone
-from ..models.classifier import ModelConfig
+from ..models.classifier import Classifier, ModelConfig
 from ..models.encoders import Encoder
 from ..models.hybrid import HYBRID_FROM_SCRATCH
 from medcls.studies.workloads import (
@@ -59,9 +59,26 @@ def _hybrid_without_dropout(size: int) -> Encoder:
     return encoder
 
 
+def _with_positive_head(blueprint: Blueprint) -> Classifier:
+    "A model whose Grad-CAM cannot be blank, as that of a random head may be."
+    model = blueprint.build()
+    model.head.weight.detach().abs_()
+    return model
+
+
+def _with_settled_norms(build: Callable[[], nn.Module]) -> nn.Module:
+    "As in a pretrained network. New statistics from two small batches would magnify every rounding."
+    encoder = build()
+    for name, buffer in encoder.named_buffers():
+        if name.endswith("num_batches_tracked"):
+            buffer.fill_(1)
+    return encoder
+
+
 def _after_training(blueprint: Blueprint, examples: LabelledArray) -> Tensor:
     "What a briefly trained model knows beyond chance."
-    trained = fit_classifier(blueprint, examples, examples, CHECKED_SCHEDULE, seed=0)
+    settled = replace(blueprint, build_encoder=partial(_with_settled_norms, blueprint.build_encoder))
+    trained = fit_classifier(settled, examples, examples, CHECKED_SCHEDULE, seed=0)
     return torch.from_numpy(predictions(trained, examples.rows).images) - 1 / len(CLASSES)
 
 
@@ -87,7 +104,7 @@ def _stages(manifest: pd.DataFrame, size: int) -> dict[str, Callable[[], Tensor]
 
     def explain() -> Tensor:
         with seeded(0):
-            return heat_maps(resnet.build, replace(pixels, labels=0 * pixels.labels))
+            return heat_maps(partial(_with_positive_head, resnet), replace(pixels, labels=0 * pixels.labels))
 
     def predict_from_files() -> Tensor:
         with seeded(0):
